@@ -1,0 +1,79 @@
+"""Activation functions."""
+
+from __future__ import annotations
+
+import math
+
+from cancho_gpu import hlo
+from cancho_gpu.arrays.array import (
+    Array,
+    as_array,
+    map_op,
+)
+from cancho_gpu.arrays.jit import operator
+from cancho_gpu.ops.precision import in_wide_floats, widened
+
+
+@operator
+def relu(x: Array) -> Array:
+    """max(x, 0)"""
+    return hlo.select(hlo.compare(x, 0, "LT"), 0, x)
+
+
+@operator
+def leaky_relu(x: Array, slope: float = 0.01) -> Array:
+    """x, or below 0 `slope` times that"""
+    return in_wide_floats(x, lambda x: hlo.select(x < 0, x * slope, x))
+
+
+@operator
+def elu(x: Array, alpha: float = 1.0) -> Array:
+    """x, or below 0 `alpha` (eˣ - 1)"""
+    return in_wide_floats(x, lambda x: hlo.select(x < 0, hlo.exponential_minus_one(x) * alpha, x))
+
+
+@operator
+def gelu(x: Array, approximate: bool = False) -> Array:
+    """x Φ(x), or its approximation by tanh"""
+    if approximate:
+        slope = 2 * math.sqrt(2 / math.pi)
+        return in_wide_floats(
+            x, lambda x: x * hlo.logistic(x * (x * x * (0.044715 * slope) + slope))
+        )
+    return in_wide_floats(x, lambda x: x * 0.5 * (hlo.erf(x * math.sqrt(0.5)) + 1))
+
+
+@operator
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + e⁻ˣ)"""
+    return hlo.logistic(x)
+
+
+@operator
+def silu(x: Array) -> Array:
+    """x sigmoid(x)"""
+    return in_wide_floats(x, lambda x: x * hlo.logistic(x))
+
+
+@operator
+def softplus(x: Array) -> Array:
+    """log(1 + eˣ)"""
+    return map_op("softplus", as_array(x))
+
+
+@operator
+def mish(x: Array) -> Array:
+    """x tanh(softplus(x))"""
+    return in_wide_floats(x, lambda x: x * hlo.tanh(softplus(x)))
+
+
+@operator
+def hardswish(x: Array) -> Array:
+    """x clamp(x + 3, 0, 6) / 6"""
+    return in_wide_floats(x, lambda x: x * hlo.clamp(0, x + 3, 6) / 6)
+
+
+@operator
+def swiglu(gate: Array, up: Array) -> Array:
+    """silu(gate) up"""
+    return in_wide_floats(gate, lambda gate: silu(gate) * widened(up))

@@ -1,0 +1,43 @@
+"""Converts operands to the type that they are computed in, and results back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from cancho_gpu import hlo
+from cancho_gpu.arrays.array import (
+    Array,
+    Operand,
+    as_array,
+    with_axes,
+)
+from cancho_gpu.diagnostics import Refusal
+
+
+def widened(x: Operand) -> Array:
+    """Converts floats to the type that they are computed in."""
+    if not (dtype := (x := as_array(x))._node.dtype).is_float:
+        raise Refusal("type", f"it takes floats, not {x}")
+    return hlo.convert(x, dtype.compute)
+
+
+def cast_like(x: Operand, result: Array) -> Array:
+    """Rounds a result to x's type, and puts it in x's order if it has the same axes."""
+    x = as_array(x)
+    result = hlo.convert(result, x._node.dtype)
+    return with_axes(result, x.axes) if {*x.axes} == {*result.axes} else result
+
+
+def in_wide_floats(x: Array, function: Callable[[Array], Array]) -> Array:
+    return cast_like(x, function(widened(x)))
+
+
+def lowest(x: Array) -> float:
+    dtype = x._node.dtype
+    return -math.inf if dtype.is_float else dtype.lowest
+
+
+def affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
+    x = x if weight is None else x * hlo.convert(weight, x._node.dtype)
+    return x if bias is None else hlo.add(x, hlo.convert(bias, x._node.dtype))
