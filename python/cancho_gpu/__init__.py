@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cancho_gpu import hlo, ops
     from cancho_gpu.arrays.array import Array
+    from cancho_gpu.arrays.autodiff.transforms import grad, jvp, value_and_grad, vjp
+    from cancho_gpu.arrays.derivatives import custom_vjp, stop_gradient
     from cancho_gpu.arrays.jit import jit
     from cancho_gpu.arrays.recorded import Recorded
     from cancho_gpu.diagnostics import Refusal
@@ -33,13 +35,19 @@ __all__ = [
     "Refusal",
     "Tensor",
     "asarray",
+    "custom_vjp",
     "devices",
+    "grad",
     "hlo",
     "jit",
+    "jvp",
     "load",
     "ops",
     "parse",
+    "stop_gradient",
     "torch_op",
+    "value_and_grad",
+    "vjp",
 ]
 
 # Imported on first use, so that checking a kernel loads neither the extension nor the model side.
@@ -53,6 +61,8 @@ _MODULES = {
     "Refusal": "diagnostics",
     "devices": "runtime.devices.registry",
     "torch_op": "torch_ops",
+    **dict.fromkeys(("grad", "jvp", "value_and_grad", "vjp"), "arrays.autodiff.transforms"),
+    **dict.fromkeys(("custom_vjp", "stop_gradient"), "arrays.derivatives"),
     **dict.fromkeys(("Tensor", "asarray"), "runtime.tensors.tensor"),
     **dict.fromkeys(("Completion", "Model"), "engine.model"),
     **dict.fromkeys(("Kernel", "Program", "load", "parse"), "program"),

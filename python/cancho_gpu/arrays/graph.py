@@ -7,11 +7,13 @@ programs store the names of the primitives and of their attributes, so those can
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from cancho_gpu.arrays.lengths import Lengths, volume
+from cancho_gpu.arrays.origins import Origin, users_line
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.elementwise import ELEMENTWISE
 from cancho_gpu.ir.index import SIZE_MAX, Index, index
@@ -19,6 +21,8 @@ from cancho_gpu.ir.packed_array import Packed
 from cancho_gpu.ir.tile import Precondition
 from cancho_gpu.ir.types import BF16, BOOL, F32, F64, I32, DType, HostArray
 from cancho_gpu.runtime.tensors.dlpack import element_type
+
+next_serial = itertools.count().__next__
 
 
 class ValueType(NamedTuple):
@@ -40,6 +44,8 @@ class Node:
     ]  # several only for a call or a loop, which are read through `result`s
     preconditions: tuple[Precondition, ...] = ()  # what each call must check of its run-time sizes
     loops: frozenset[int] = frozenset()  # the ids of the loops whose carries it depends on
+    origin: Origin | None = None
+    serial: int = field(default_factory=next_serial, init=False)  # a later node has a greater one
 
     @property
     def dtype(self) -> DType:
@@ -90,7 +96,7 @@ def make(
     elif op == "loop":
         loops -= {attrs["loop"]}
     unproved = tuple(dict.fromkeys(need for need in preconditions if need.slack.interval[0] < 0))
-    return Node(op, operands, attrs, tuple(types), unproved, loops)
+    return Node(op, operands, attrs, tuple(types), unproved, loops, users_line())
 
 
 def topological_order(
@@ -231,7 +237,7 @@ def _reduce(*operands: Node, count: int, inits: Sequence[float], which: int) -> 
         _number(value=init, dtype=array.dtype)
     for node in topological_order(bodies, lambda node: node.operands):
         _require(
-            node.op in ("map", "number", "parameter"),
+            node.op in ("map", "number", "parameter", "marked", "site"),
             "a body may use only its arguments and numbers",
         )
         if node.op == "parameter":
@@ -335,7 +341,7 @@ def fastest_axis(node: Node) -> int | None:
         return len((operand.operands[0] if operand.op == "view" else operand).shape)
 
     views = []
-    while node.op in ("map", "view"):
+    while node.op in ("map", "view", "marked"):
         if node.op == "view":
             views.append(node)
         node = max(node.operands, key=rank)

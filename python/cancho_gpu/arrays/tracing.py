@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import functools
-import linecache
 import re
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cancho_gpu.arrays import trees
 from cancho_gpu.arrays.array import Array, as_array, captured
+from cancho_gpu.arrays.derivatives import nodes_in, with_nodes
 from cancho_gpu.arrays.graph import Node, make, topological_order
 from cancho_gpu.arrays.lengths import AxisSize, in_sizes
+from cancho_gpu.arrays.marks import without_marks
 from cancho_gpu.arrays.operations import elementwise  # noqa: F401 - it gives arrays their operators
-from cancho_gpu.diagnostics import Refusal, Source, Span, listed
+from cancho_gpu.arrays.origins import users_line_in
+from cancho_gpu.diagnostics import Refusal, listed
 from cancho_gpu.ir.index import Index, Var, index
 from cancho_gpu.ir.tile import Precondition
 from cancho_gpu.runtime.arguments import ArraySpec
 from cancho_gpu.runtime.tensors.tensor import axis_names
 
 MAX_RANK = 8
-
-_PACKAGE = str(Path(__file__).parent.parent)
 
 
 class Axis(NamedTuple):
@@ -169,7 +167,8 @@ def record(name: str, arguments: Sequence[Argument], run: Callable[[], Any]) -> 
             results = run()
             if any(leaf is None for leaf in trees.leaves(results)):
                 raise Refusal("usage", f"`{name}` must return arrays, not None")
-            return Graph(name, arguments, trees.tree_map(as_array, results))
+            results = trees.tree_map(as_array, results)
+            return Graph(name, arguments, with_nodes(results, without_marks(nodes_in(results))))
     finally:
         captured.reset(token)
 
@@ -180,22 +179,6 @@ def _at_the_users_line() -> Iterator[None]:
     try:
         yield
     except Refusal as refusal:
-        frames = traceback.extract_tb(refusal.__traceback__)
-        ours = (_PACKAGE, contextmanager.__code__.co_filename)
-        theirs = [frame for frame in frames if not frame.filename.startswith(ours)]
-        if theirs and not refusal._span:
-            refusal._span = _span(theirs[-1])
+        if not refusal._span and (origin := users_line_in(refusal)):
+            refusal._span = origin.span()
         raise
-
-
-def _span(frame: traceback.FrameSummary) -> Span | None:
-    """The span of a frame's current expression. Python counts its columns in bytes."""
-    lines = linecache.getlines(frame.filename)
-    number = frame.lineno or 0
-    if not 0 < number <= len(lines):
-        return None
-    line = lines[number - 1].rstrip().encode()
-    before = sum(map(len, lines[: number - 1]))
-    columns = frame.colno or 0, frame.end_colno if frame.end_lineno == number else None
-    start, end = (before + len(line[:column].decode(errors="ignore")) for column in columns)
-    return Span(Source(frame.filename, "".join(lines)), start, end)
