@@ -168,7 +168,7 @@ def test_tiles_too_large_for_registers_or_shared_memory(backend):
     assert_same(run(x), x.cumsum(2).transpose(0, 2, 1))
 
 
-@pytest.mark.not_on("neon", "webgpu")  # arrays go through a pipe; no buffer is that large
+@pytest.mark.not_on("neon", "webgpu", "wasm")  # arrays go through a pipe; no buffer is that large
 @pytest.mark.one_gpu
 def test_offsets_past_two_to_the_31(backend):
     run = backend("""algo far dyn n require n >= 1 in x: i8[65537, 32768] in same: i8[n, 32768] out y: i8[2, 2, 32768] {

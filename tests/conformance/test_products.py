@@ -95,7 +95,7 @@ algo added(n, k, X, W, bm, bn)
 }
 schedule added for nvidia-ada { threads 256 }
 """
-ONLY_ON_CUDA = pytest.mark.not_on(*ROTATED, *(x for x in ALWAYS if not x.endswith("cuda")))
+ONLY_ON_CUDA = pytest.mark.not_on("wasm", *ROTATED, *(x for x in ALWAYS if not x.endswith("cuda")))
 TILES = [(16, 32), (64, 64), (128, 128), (24, 40), (9, 16)]
 
 

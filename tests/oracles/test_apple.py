@@ -10,6 +10,7 @@ from support.tools import ROOT, missing, tool
 
 from cancho_gpu.emit import emit
 from cancho_gpu.ir.targets import MATH_TIERS
+from cancho_gpu.runtime.devices.toolchain import zig_program
 
 pytestmark = pytest.mark.long
 
@@ -47,8 +48,8 @@ def test_that_is_every_file_of_the_library():
 
 
 @pytest.mark.parametrize("folder", PORTABLE)
-def test_csrc_cross_compiles_for_apple_silicon(installed, folder, tmp_path):
-    zig = installed("ziglang/zig", "ziglang")
+def test_csrc_cross_compiles_for_apple_silicon(folder, tmp_path):
+    zig = zig_program() or missing("ziglang")
     words = [zig, "c++", "-target", "aarch64-macos.14.0", "-std=c++20", "-O0", "-g0", *WARNINGS]
     env = {
         **os.environ,

@@ -38,12 +38,15 @@ WEBGPUS = ["webgpu", "webgpu-bare"]  # with the adapter's optional features, and
 WITHOUT_F64 = ["emu-metal", "metal", *WEBGPUS]
 ROTATED = ["avx2", "portable", "clang", "neon"]
 _ARM = {"neon": ISAS["neon-dot"], "neon-i8mm": ISAS["neon-i8mm"]}  # under QEMU
-IN_LONG_RUNS = ["emu-sm90a"]  # `emu-cuda` as that target, whose own tests are in `gpu`
+# The first is `emu-cuda` as that target. They have tests of their own, in `gpu` and `web`.
+IN_LONG_RUNS = ["emu-sm90a", "wasm"]
 
 
 def require_device(name):
     if name == "webgpu" and name not in GPUS:
         missing("`wgpu`, or an adapter for it")
+    if name == "wasm" and name not in cg.devices():
+        missing("`wasmtime` or `ziglang`")
     return name
 
 

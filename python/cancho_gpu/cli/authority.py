@@ -24,8 +24,8 @@ _SCRATCH = f"{_CACHE}; the compiler's temporary files"
 _DEVICES = {
     "read_files": _MACHINE,
     "write_files": _SCRATCH,
-    "start_compiler": "the C or C++ compiler ($CC, $CXX); NVRTC, hipRTC, Metal's or WebGPU's",
-    "load_native_code": "our extension, wgpu, GPU drivers and compiled kernels",
+    "start_compiler": "the C or C++ compiler ($CC, $CXX); Zig, NVRTC, hipRTC, Metal's or WebGPU's",
+    "load_native_code": "our extension, wgpu, wasmtime, GPU drivers and compiled kernels",
 }
 _UNUSED = "nothing, though the extension could"
 _READER = {

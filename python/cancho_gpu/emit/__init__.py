@@ -18,6 +18,7 @@ from cancho_gpu.emit.hip import Hip
 from cancho_gpu.emit.metal import Metal
 from cancho_gpu.emit.printer import print_routine
 from cancho_gpu.emit.sections import Prelude
+from cancho_gpu.emit.wasm import WasmC
 from cancho_gpu.emit.wgsl import print_shader
 from cancho_gpu.ir.loops import Routine
 from cancho_gpu.ir.tile import Function
@@ -87,7 +88,7 @@ def emit(
     if language == "wgsl":
         return emit_wgsl(function, AdapterProfile())
     routine = lower(function, math, isa=isa, weights=weights, debugs=debugs)
-    dialect = C((isa or _baseline_isa()).lanes) if language == "c" else _GPU_DIALECTS[language]()
+    dialect = _c_dialect(isa or _baseline_isa()) if language == "c" else _GPU_DIALECTS[language]()
     source, entry = print_routine(routine, dialect)
     shared_bytes = dialect.dynamic_shared_bytes(routine)
     maps = tuple((routine.tensors.index(each.tensor), each.box) for each in routine.tensor_maps)
@@ -110,6 +111,10 @@ def without_machine_code(source: str, language: str) -> str:
     dialect = _GPU_DIALECTS[language]()
     prelude = Prelude(dialect.prelude_files, dialect.substitutions, dialect.write_section)
     return prelude.without_machine_sections(source)
+
+
+def _c_dialect(isa: Isa) -> Dialect:
+    return (WasmC if "simd128" in isa.features else C)(isa.lanes)
 
 
 def _baseline_isa() -> Isa:

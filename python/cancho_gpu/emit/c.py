@@ -23,12 +23,13 @@ _UNTYPED = frozenset(
 )
 _LIBM = frozenset("exp log tanh sin cos erf exp2 log2 expm1 log1p pow".split())
 _NARROW = ("i8", "u8", "i16", "u16")
+_PRELUDE_FILES = ("cpu.h", "cpu_integers.h", "cpu_lookups.h", "cpu_floats.h")
 
 
 class C(Dialect):
     """C for a CPU whose vectors have `lanes` elements."""
 
-    prelude_files = ("cpu.h", "cpu_integers.h", "cpu_lookups.h", "cpu_floats.h")
+    prelude_files: ClassVar[tuple[str, ...]] = _PRELUDE_FILES
     scalars: ClassVar = {
         **{t.name: f"{t.kind}{t.bits}_t" for t in DTYPES.values() if t.is_integer},
         "f16": "uint16_t",

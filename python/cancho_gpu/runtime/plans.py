@@ -170,6 +170,7 @@ def upload_weights(
     device: Device, entry: Entry, tensor: TensorParam, values: HostArray | Packed
 ) -> DeviceArray:
     """Uploads a constant tensor of a kernel or a plan, in the layout that suits its readers."""
+    device.require_room([(tensor.name, tensor.dtype, values.shape)])
     if reader := row_reader(entry, tensor):
         return device.weights_of(*reader, values)
     if isinstance(values, Packed):
@@ -354,13 +355,12 @@ class Recording:
             buffer = self._temporaries[temporary]
             if size <= buffer.size:
                 continue
+            sizes = self._plan.spec.sizes_in(parameters)
+            shape = tuple(dim.evaluate(sizes) for dim in temporary.shape)
+            self._plan.device.require_room([(temporary.name, temporary.dtype, shape)])
             if size > self._plan.device.memory_bytes:
-                sizes = self._plan.spec.sizes_in(parameters)
-                shape = listed(dim.evaluate(sizes) for dim in temporary.shape)
-                message = (
-                    f"there is no room for `{temporary.name}`, which is {temporary.dtype}{shape}"
-                )
-                raise Refusal("memory", message)
+                what = f"`{temporary.name}`, which is {temporary.dtype}{listed(shape)}"
+                raise Refusal("memory", f"there is no room for {what}")
             buffer.grow(size)
 
     def run(self, parameters: Sequence[int], buffers: Sequence[_native.Buffer]) -> None:

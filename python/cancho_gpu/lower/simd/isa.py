@@ -48,7 +48,7 @@ class Isa:
         """How it multiplies bytes, if it has an instruction for that."""
         if "avx512vnni" in self.features or "avxvnni" in self.features:
             return "unsigned"
-        if "dotprod" in self.features:
+        if "dotprod" in self.features or "simd128" in self.features:
             return "signed"
         return "pairs" if "avx2" in self.features else None
 
@@ -70,6 +70,7 @@ ISAS = {
         Isa("portable", 4, 16),
     )
 }
+SIMD128 = Isa("simd128", 4, 16, ("simd128",))  # WebAssembly's, which no processor runs itself
 
 
 def best_isa(features: Collection[str]) -> Isa:

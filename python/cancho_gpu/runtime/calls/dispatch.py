@@ -52,6 +52,7 @@ _enqueued: set[Runnable] = set()
 
 def dispatch(work: Runnable, values: Values, arrays: Sequence[CallArray]) -> list[Any]:
     """Runs `work` on arrays whose types and shapes are checked, and gives the written ones."""
+    work._device.require_room((array.name, array.dtype, array.shape) for array in arrays)
     given = [array.given for array in arrays if array.given is not None]
     if {np.ndarray}.issuperset(map(type, given)):
         return _on_numpy(work, values, arrays)

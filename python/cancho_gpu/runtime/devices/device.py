@@ -20,7 +20,7 @@ from cancho_gpu.ir.types import DType, HostArray, Shape
 from cancho_gpu.lower.layouts import Interleaved, is_read_by_rows
 from cancho_gpu.runtime.devices import cache, formulas
 from cancho_gpu.runtime.devices.names import kind_and_ordinal
-from cancho_gpu.runtime.devices.repacking import repacked, write_interleaved
+from cancho_gpu.runtime.devices.repacking import repacked, upload_interleaved, write_interleaved
 
 Layouts = Mapping[str, Interleaved | None]
 
@@ -96,6 +96,9 @@ class Device(ABC):
     def load(self, function: Function, code: Emitted, layouts: Layouts) -> _native.Pipeline:
         return self.native.compile(code.source, formulas.signature(function, code, layouts))
 
+    def require_room(self, tensors: Iterable[tuple[str, DType, Shape]]) -> None:  # noqa: B027
+        """Refuses the first of the named tensors that the device could never address."""
+
     def zeros(self, dtype: DType, *shape: int) -> DeviceArray:
         return DeviceArray(self.native.allocate(dtype.size * math.prod(shape)), dtype, device=self)
 
@@ -169,7 +172,9 @@ def write_rows(weights: DeviceArray, pieces: Iterable[HostArray | Packed], first
     """Fills `weights` from row `first` on, some whole rows at a time. No other row is touched."""
     for piece in pieces:
         if weights.layout:
-            first += write_interleaved(weights.buffer, weights.layout, piece, first)
+            is_in_place = weights.device is None or weights.device.shares_host_memory
+            write = write_interleaved if is_in_place else upload_interleaved
+            first += write(weights.buffer, weights.layout, piece, first)
             continue
         rows = np.atleast_1d(repacked(piece, None) if isinstance(piece, Packed) else piece)
         weights.buffer.write(first * rows[:1].nbytes, as_bytes(np.ascontiguousarray(rows)))

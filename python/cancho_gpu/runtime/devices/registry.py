@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 
 from cancho_gpu.diagnostics import Refusal, suggestion
-from cancho_gpu.runtime.devices import cuda, hip, metal, webgpu
+from cancho_gpu.runtime.devices import cuda, hip, metal, wasm, webgpu
 from cancho_gpu.runtime.devices.cpu import Cpu
 from cancho_gpu.runtime.devices.device import Device
 from cancho_gpu.runtime.devices.emulator import Emulator
@@ -37,6 +37,7 @@ DEVICES: dict[str, Opener] = {
     "metal": _only_one("metal", metal.metal),
     "webgpu": _only_one("webgpu", webgpu.webgpu, "help: CANCHO_GPU_ADAPTER chooses its adapter"),
     "cpu": _only_one("cpu", Cpu),
+    "wasm": _only_one("wasm", wasm.wasm),
     "emu-cuda": cuda.emulated_cuda,
     "emu-metal": functools.partial(Emulator, "emu-metal", "apple-m-series"),
     "emu-hip": hip.emulated_hip,

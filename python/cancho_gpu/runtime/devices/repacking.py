@@ -27,7 +27,7 @@ def repacked(weights: Packed, layout: Interleaved | None) -> HostArray:
 
 
 def write_interleaved(
-    to: _native.Buffer, layout: Interleaved, rows: HostArray | Packed, first: int
+    to: _native.Buffer | HostArray, layout: Interleaved, rows: HostArray | Packed, first: int
 ) -> int:
     """Writes `rows` as rows `first` onwards of an interleaved matrix. Returns how many they are."""
     if isinstance(rows, Packed):
@@ -36,6 +36,23 @@ def write_interleaved(
         parts, rearrangement, size = [_row_bytes(rows)], None, rows.itemsize
     _native.repack(to, parts, rearrangement, layout.rows, layout.run * size, first)
     return len(parts[0])
+
+
+def upload_interleaved(
+    to: _native.Buffer, layout: Interleaved, rows: HostArray | Packed, first: int
+) -> int:
+    """`write_interleaved` for a buffer that is not the host's, through a copy of its panels."""
+    if isinstance(rows, Packed):
+        count = len(rows._parts[0])
+        row_bytes = PackedRow(rows._type, rows.shape[-1], layout).words.offset * U32.size
+    else:
+        count, row_bytes = len(rows), rows[:1].nbytes
+    skipped = first % layout.rows
+    panels = np.empty(-(-(skipped + count) // layout.rows) * layout.rows * row_bytes, np.uint8)
+    to.read((first - skipped) * row_bytes, panels)
+    write_interleaved(panels, layout, rows, skipped)
+    to.write((first - skipped) * row_bytes, panels)
+    return count
 
 
 def _row_bytes(array: HostArray) -> HostArray:

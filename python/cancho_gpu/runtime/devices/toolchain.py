@@ -26,6 +26,12 @@ def cxx_compiler(*, prefer_clang: bool = False) -> list[str]:
     return _find("C++", "CXX", names)
 
 
+def zig_program() -> str | None:
+    """The path of the `ziglang` package's program, if that is installed."""
+    package = importlib.util.find_spec("ziglang")
+    return str(Path(package.origin).with_name("zig")) if package and package.origin else None
+
+
 def _find(language: str, variable: str, names: Sequence[str]) -> list[str]:
     """The command in `variable`, else the system's compiler, else the `ziglang` package's."""
     if chosen := os.environ.get(variable, "").strip():
@@ -42,7 +48,7 @@ def _find(language: str, variable: str, names: Sequence[str]) -> list[str]:
         )
     if path := next(filter(None, map(shutil.which, names)), None):
         return [os.path.abspath(path)]
-    if (zig := importlib.util.find_spec("ziglang")) and zig.origin:
-        return [str(Path(zig.origin).with_name("zig")), "cc" if language == "C" else "c++"]
+    if zig := zig_program():
+        return [zig, "cc" if language == "C" else "c++"]
     message = f"a {language} compiler is needed, and PATH has none of {', '.join(names)}"
     raise Refusal("compiler", message, notes=[_HOW_TO_GET_ONE])
