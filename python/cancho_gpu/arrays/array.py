@@ -6,12 +6,13 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
+from importlib import import_module
 from typing import Any, NoReturn
 
 import numpy as np
 
 from cancho_gpu.arrays.graph import Node, make
-from cancho_gpu.arrays.lengths import Length, as_index, public_length, shown
+from cancho_gpu.arrays.lengths import Formula, Length, as_index, public_length, shown
 from cancho_gpu.diagnostics import Refusal, suggestion
 from cancho_gpu.ir.index import Index, index
 from cancho_gpu.ir.packed_array import Packed
@@ -42,10 +43,13 @@ def _operator(name: str, *more: str, is_reflected: bool = False) -> Callable[...
     return method
 
 
-def _unsupported(operator: str, advice: str) -> Callable[..., NoReturn]:
-    def method(*_: object) -> NoReturn:
-        raise Refusal("usage", f"an array has no `{operator}`", notes=[f"help: use {advice}"])
+def _method(name: str) -> Callable[..., Any]:
+    """A method that is the function `name` of `ops/methods.py`, which is built on this module."""
 
+    def method(*args: Any, **keywords: Any) -> Any:
+        return getattr(import_module("cancho_gpu.ops.methods"), name)(*args, **keywords)
+
+    method.__name__ = name
     return method
 
 
@@ -56,10 +60,8 @@ def _with_reflected(name: str) -> tuple[Callable[..., Array], Callable[..., Arra
 class Array:
     """A traced array: it stands for the values that a call will have.
 
-    It has `.axes`, `.shape` and `.dtype`. Its axes have names, by which operands line up.
+    It has NumPy's operators and usual methods. Its axes have names, by which operands line up.
     """
-
-    __array_ufunc__ = None  # so that NumPy leaves mixed arithmetic to us
 
     def __init__(self, node: Node, axes: Sequence[str]) -> None:
         self._node = node
@@ -76,6 +78,10 @@ class Array:
         return self._node.dtype.numpy
 
     @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
     def _lengths(self) -> dict[str, Index]:
         return dict(zip(self.axes, self._node.shape, strict=True))
 
@@ -90,7 +96,7 @@ class Array:
 
     def _checked_axes(self, axes: Axes | Mapping[str, object]) -> tuple[str, ...]:
         """The names in `axes`, each of which must be an axis of this array, and be named once."""
-        if not isinstance(axes, Iterable):
+        if not isinstance(axes, Iterable) or isinstance(axes, Array):
             raise Refusal("axis", f"the axes of {self} go by name, not by {axes!r:.40}")
         names = axis_names(axes) if isinstance(axes, str) else tuple(axes)
         for name in names:
@@ -115,13 +121,29 @@ class Array:
         notes = ["help: use `cg.hlo` and `cg.ops`; to choose by a value, `select` or `cond`"]
         raise Refusal("usage", f"{self} has no value while it is being recorded", notes=notes)
 
-    __bool__ = __float__ = __index__ = __array__ = __iter__ = _no_value
-    __getitem__ = _unsupported("[]", "`cg.hlo.slice(x, axis=...)` or `cg.hlo.gather(x, axis=...)`")
-    __matmul__ = __rmatmul__ = _unsupported("@", "`cg.ops.matmul(a, b, over)`")
-    __floordiv__ = __rfloordiv__ = _unsupported("//", "`/`, which rounds integers towards zero")
-    __mod__ = __rmod__ = _unsupported(
-        "%", "`cg.hlo.remainder`, which keeps the left operand's sign"
-    )
+    def __setitem__(self, *_: object) -> NoReturn:
+        notes = ["help: `cg.ops.where`, `cg.hlo.scatter` and `dynamic_update_slice` give a new one"]
+        raise Refusal("usage", "an array cannot be changed", notes=notes)
+
+    def __pos__(self) -> Array:
+        return self
+
+    __bool__ = __float__ = __index__ = __array__ = item = tolist = _no_value
+    __array_ufunc__ = _method("ufunc")
+    __getitem__, __iter__, __len__ = map(_method, ("subscripted", "rows", "length"))
+    __matmul__, __rmatmul__ = map(_method, ("matmul", "reflected_matmul"))
+    __divmod__ = _method("divmod")
+    T, mT = property(_method("transpose")), property(_method("matrix_transpose"))  # noqa: N815
+    astype, clip, round, dot = map(_method, ("astype", "clip", "round", "matmul"))
+    reshape, transpose, squeeze = map(_method, ("reshape", "transpose", "squeeze"))
+    sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
+    max, min, argmax, argmin = map(_method, ("max", "min", "argmax", "argmin"))
+    any, all, argsort = map(_method, ("any", "all", "argsort"))
+    cumsum, cumprod = map(_method, ("cumsum", "cumprod"))
+    __floordiv__, __rfloordiv__ = _with_reflected("floor_divide")
+    __mod__, __rmod__ = _with_reflected("modulo")
+    __lshift__, __rlshift__ = _with_reflected("shift_left")
+    __rshift__, __rrshift__ = _with_reflected("shift_right")
     __add__, __radd__ = _with_reflected("add")
     __sub__, __rsub__ = _with_reflected("subtract")
     __mul__, __rmul__ = _with_reflected("multiply")
@@ -172,7 +194,7 @@ def number(value: float, dtype: DType) -> Node:
 
 
 def is_number(x: object) -> bool:
-    return isinstance(x, numbers.Real | np.bool_ | Length | Index)
+    return isinstance(x, numbers.Real | np.bool_ | Formula | Index)
 
 
 def _default_dtype(value: object) -> DType:
@@ -187,6 +209,15 @@ def as_array(x: Operand, dtype: DType | None = None) -> Array:
         return x
     if isinstance(x, Length | Index):
         return map_op("cast", Array(make("length", value=as_index(x)), ()), dtype=dtype or I32)
+    if isinstance(x, Formula):
+        if not (dtype := dtype or F32).is_float:
+            raise Refusal("type", f"{x} is not a value of {dtype}")
+        first, second = x.operands
+        value = operator_functions[x.operation](
+            as_array(first, dtype.compute),
+            as_array(second, dtype.compute) if isinstance(second, Formula) else second,
+        )
+        return map_op("cast", value, dtype=dtype)
     if is_number(x):
         return Array(number(x, dtype or _default_dtype(x)), ())
     if isinstance(x, np.ndarray) and not x.shape:

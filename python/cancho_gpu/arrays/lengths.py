@@ -6,8 +6,8 @@ import functools
 import numbers
 import weakref
 import zlib
-from collections.abc import Iterable
-from typing import NoReturn
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.index import Atom, Index, Var, div, index, mod, product
@@ -63,8 +63,51 @@ def shown(length: Index) -> str:
     return str(sizes.substitute({v: Var(v.axis) for v in sizes.vars if isinstance(v, AxisSize)}))
 
 
-class Length:
-    """A length that is known only at run time. It has `+ - * // %`, and serves as a number."""
+def _deferred(operation: str, *, is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Formula, other: object) -> Any:
+        if not isinstance(other, Formula | numbers.Real):
+            return NotImplemented
+        return Formula(operation, *((other, self) if is_reflected else (self, other)))
+
+    return method
+
+
+class Formula:
+    """A real number that depends on run-time lengths, such as `1 / n` or `n ** 0.5`.
+
+    Like any number it has no type, so it is computed only once it meets an array.
+    """
+
+    def __init__(self, operation: str, *operands: object) -> None:
+        self.operation, self.operands = operation, operands
+
+    def __repr__(self) -> str:
+        return f"{self.operation}({', '.join(map(repr, self.operands))})"
+
+    __add__ = __radd__ = _deferred("add")
+    __mul__ = __rmul__ = _deferred("multiply")
+    __sub__, __rsub__ = _deferred("subtract"), _deferred("subtract", is_reflected=True)
+    __truediv__, __rtruediv__ = _deferred("divide"), _deferred("divide", is_reflected=True)
+    __pow__, __rpow__ = _deferred("power"), _deferred("power", is_reflected=True)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def _unknown(self, *_: object) -> NoReturn:
+        notes = ["help: use it in arithmetic with arrays, or take the `?` off its axis"]
+        raise Refusal("shape", f"the length `{self}` is not known while recording", notes=notes)
+
+    __bool__ = __index__ = __float__ = __round__ = __abs__ = _unknown
+    __lt__ = __le__ = __gt__ = __ge__ = _unknown
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __lshift__ = __rshift__ = _unknown
+
+    def __eq__(self, other: object) -> bool:
+        self._unknown()
+
+
+class Length(Formula):
+    """A length that is known only at run time. It serves as a number, and `+ - * // %` with whole
+    numbers give lengths."""
 
     def __init__(self, value: Index) -> None:
         self._index = value
@@ -72,9 +115,12 @@ class Length:
     def __repr__(self) -> str:
         return shown(self._index)
 
-    def _arithmetic(self, other: object, operator: str) -> Length | int:
+    def _arithmetic(self, other: object, operator: str) -> Any:
         if not isinstance(other, Length | numbers.Integral):
-            return NotImplemented  # type: ignore[no-any-return]
+            real = {"+": Formula.__add__, "-": Formula.__sub__, "*": Formula.__mul__}
+            if operator in real:
+                return real[operator](self, other)
+            return self._unknown() if isinstance(other, Formula | float) else NotImplemented
         a, b = self._index, as_index(other)
         if operator in "/%":
             if not b.is_constant or b.offset < 1:
@@ -86,31 +132,25 @@ class Length:
             return public_length(times(a, b))
         return public_length(a + b if operator == "+" else a - b)
 
-    def __add__(self, other: Length | int) -> Length | int:
+    def __add__(self, other: Length | int) -> Any:
         return self._arithmetic(other, "+")
 
-    def __sub__(self, other: Length | int) -> Length | int:
+    def __sub__(self, other: Length | int) -> Any:
         return self._arithmetic(other, "-")
 
-    def __rsub__(self, other: int) -> Length | int:
-        return Length(-self._index) + other
+    def __rsub__(self, other: int) -> Any:
+        return -self + other
 
-    def __mul__(self, other: Length | int) -> Length | int:
+    def __mul__(self, other: Length | int) -> Any:
         return self._arithmetic(other, "*")
 
-    def __floordiv__(self, other: int) -> Length | int:
+    def __floordiv__(self, other: int) -> Any:  # type: ignore[override]
         return self._arithmetic(other, "/")
 
-    def __mod__(self, other: int) -> Length | int:
+    def __mod__(self, other: int) -> Any:  # type: ignore[override]
         return self._arithmetic(other, "%")
 
     __radd__, __rmul__ = __add__, __mul__
-
-    def _unknown(self, *_: object) -> NoReturn:
-        notes = ["help: use it in arithmetic with arrays, or take the `?` off its axis"]
-        raise Refusal("shape", f"the length `{self}` is not known while recording", notes=notes)
-
-    __bool__ = __index__ = __float__ = __lt__ = __le__ = __gt__ = __ge__ = _unknown
 
     def __eq__(self, other: object) -> bool:
         return (isinstance(other, Length) and self._index == other._index) or self._unknown()

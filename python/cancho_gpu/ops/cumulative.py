@@ -3,23 +3,48 @@
 from __future__ import annotations
 
 from cancho_gpu import hlo
-from cancho_gpu.arrays.array import (
-    Array,
-    as_array,
-)
+from cancho_gpu.arrays.array import Array, as_array
 from cancho_gpu.arrays.custom_call import library
 from cancho_gpu.arrays.jit import operator
 from cancho_gpu.arrays.operations.indexing import call_on_rows
-from cancho_gpu.ir.types import BOOL, I32
-from cancho_gpu.ops.precision import cast_like
+from cancho_gpu.ops.precision import cast_like, countable, rank_keys
+
+
+def _running(kernel: str, x: Array, axis: str, **constants: object) -> Array:
+    wide = hlo.convert(x, x._node.dtype.compute)
+    text = library(kernel, T=wide._node.dtype, W=256, **constants)
+    return cast_like(x, call_on_rows(text, wide, x._checked_axis(axis)))
 
 
 @operator
 def cumsum(x: Array, axis: str) -> Array:
     """Running sums"""
-    x = as_array(x)
-    wide = hlo.convert(x, I32 if x._node.dtype is BOOL else x._node.dtype.compute)
-    sums = call_on_rows(
-        library("running_sum", T=wide._node.dtype, W=256), wide, x._checked_axis(axis)
-    )
-    return sums if x._node.dtype is BOOL else cast_like(x, sums)
+    x = countable(x)
+    return _running("running_sum", x, axis, FLOATS=int(x._node.dtype.is_float))
+
+
+@operator
+def cumprod(x: Array, axis: str) -> Array:
+    """Running products"""
+    return _running("running_fold", countable(x), axis, PRODUCTS=1)
+
+
+def _at_greatest_so_far(x: Array, keys: Array, axis: str) -> Array:
+    """The latest element with the greatest key so far. It is gathered, so it has a gradient."""
+    is_record = keys == _running("running_fold", keys, axis, PRODUCTS=0)
+    records = hlo.select(is_record, hlo.iota(**{axis: x.size(axis)}), 0)
+    places = _running("running_fold", records, axis, PRODUCTS=0)
+    never_empty = hlo.pad(x, 0, **{axis: (0, 1)})
+    return cast_like(x, hlo.gather(never_empty, **{axis: places}))
+
+
+@operator
+def cummax(x: Array, axis: str) -> Array:
+    """Running maxima, which are NaN from a NaN on"""
+    return _at_greatest_so_far(as_array(x), rank_keys(x), axis)
+
+
+@operator
+def cummin(x: Array, axis: str) -> Array:
+    """Running minima, which are NaN from a NaN on"""
+    return _at_greatest_so_far(as_array(x), rank_keys(x, is_falling=True), axis)

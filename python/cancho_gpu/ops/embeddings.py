@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from cancho_gpu import hlo
 from cancho_gpu.arrays.array import (
     Array,
@@ -30,7 +28,7 @@ def rope(
         raise Refusal("shape", f"rotation needs an even length of `{axis}`, not {wide}")
     places = hlo.iota(**{axis: 2 * half})
     pairs = places / 2 if interleaved else hlo.remainder(places, half)
-    frequencies = hlo.exponential(hlo.convert(pairs, dtype) * (-math.log(base) / half))
+    frequencies = hlo.power(base, hlo.convert(pairs, dtype) / -half)
     angles = with_axes(frequencies, positions._lengths | frequencies._lengths) * hlo.convert(
         positions, dtype
     )

@@ -10,11 +10,11 @@ from cancho_gpu.arrays.array import (
 from cancho_gpu.arrays.jit import operator
 from cancho_gpu.arrays.operations.shaping import fixed_int
 from cancho_gpu.ops.precision import affine, cast_like, in_wide_floats, widened
-from cancho_gpu.ops.reductions import mean
+from cancho_gpu.ops.reductions import deviations, mean
 
 
 def _standardised(x: Array, axes: Axes, eps: float) -> Array:
-    centred = x - mean(x, axes)
+    centred = deviations(x, axes)
     return centred * hlo.rsqrt(mean(centred * centred, axes) + eps)
 
 

@@ -12,7 +12,9 @@ from cancho_gpu.arrays.array import (
     as_array,
     with_axes,
 )
+from cancho_gpu.arrays.operations.elementwise import sort_keys
 from cancho_gpu.diagnostics import Refusal
+from cancho_gpu.ir.types import BOOL, F32, I32
 
 
 def widened(x: Operand) -> Array:
@@ -41,3 +43,28 @@ def lowest(x: Array) -> float:
 def affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
     x = x if weight is None else x * hlo.convert(weight, x._node.dtype)
     return x if bias is None else hlo.add(x, hlo.convert(bias, x._node.dtype))
+
+
+def highest(x: Array) -> float:
+    dtype = x._node.dtype
+    return math.inf if dtype.is_float else True if dtype is BOOL else dtype.highest
+
+
+def countable(x: Operand) -> Array:
+    """Converts bool to i32, and leaves numbers."""
+    x = as_array(x)
+    return hlo.convert(x, I32) if x._node.dtype is BOOL else x
+
+
+def real(x: Operand) -> Array:
+    """Converts integers and bool to f32, and leaves floats."""
+    x = as_array(x)
+    return x if x._node.dtype.is_float else hlo.convert(x, F32)
+
+
+def rank_keys(x: Operand, *, is_falling: bool = False) -> Array:
+    """Integers that rise as x rises, or as it falls. Either way NaN has the greatest."""
+    x = as_array(x)
+    if not is_falling:
+        return sort_keys(x)
+    return sort_keys(-x) if x._node.dtype.is_float else ~sort_keys(x)

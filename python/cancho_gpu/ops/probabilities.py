@@ -1,4 +1,4 @@
-"""Softmax, and the loss that is built on it."""
+"""Softmax, its logarithms, and the loss that is built on them."""
 
 from __future__ import annotations
 
@@ -36,6 +36,15 @@ def log_softmax(x: Array, axes: Axes, mask: Array | None = None) -> Array:
     """The logarithm of `softmax`"""
     shifted = minus_max(x, axes, mask)
     return cast_like(x, shifted - hlo.log(wide_sum(hlo.exponential(shifted), axes)))
+
+
+@operator
+def logsumexp(x: Array, axes: Axes) -> Array:
+    """log Σ eˣ, with no overflow"""
+    wide = widened(x)
+    peak = hlo.reduce(wide, axes, lambda a, b: map_op("max", a, b), -math.inf)
+    peak = hlo.select(hlo.is_finite(peak), peak, 0)
+    return cast_like(x, hlo.log(wide_sum(hlo.exponential(wide - peak), axes)) + peak)
 
 
 @operator

@@ -3,39 +3,77 @@
 from __future__ import annotations
 
 from cancho_gpu import hlo
-from cancho_gpu.arrays.array import (
-    Array,
-    Axes,
-    as_array,
-    view,
-)
+from cancho_gpu.arrays.array import Array, Axes, as_array, view
 from cancho_gpu.arrays.jit import operator
 from cancho_gpu.arrays.lengths import volume
-from cancho_gpu.arrays.operations.elementwise import sort_keys
 from cancho_gpu.arrays.operations.reductions import wide_sum
 from cancho_gpu.ir.index import SIZE_MAX
 from cancho_gpu.ir.tile import Precondition
-from cancho_gpu.ir.types import BOOL, I32
-from cancho_gpu.ops.precision import cast_like, in_wide_floats, lowest
+from cancho_gpu.ir.types import BOOL
+from cancho_gpu.ops.precision import (
+    cast_like,
+    countable,
+    highest,
+    in_wide_floats,
+    lowest,
+    rank_keys,
+    real,
+)
 
 
 @operator
 def sum(x: Array, axes: Axes) -> Array:
     """The sum, in x's type; bool gives i32"""
-    x = as_array(x)
-    return (
-        wide_sum(hlo.convert(x, I32), axes)
-        if x._node.dtype is BOOL
-        else cast_like(x, wide_sum(x, axes))
-    )
+    x = countable(x)
+    return cast_like(x, wide_sum(x, axes))
+
+
+@operator
+def prod(x: Array, axes: Axes) -> Array:
+    """The product, in x's type; bool gives i32"""
+    x = countable(x)
+    return cast_like(x, hlo.reduce(hlo.convert(x, x._node.dtype.compute), axes, hlo.multiply, 1))
+
+
+def _count(x: Array, axes: Axes) -> Array:
+    """How many elements a reduction takes, in x's type."""
+    return as_array(volume(x._lengths[axis] for axis in x._checked_axes(axes)), x._node.dtype)
 
 
 @operator
 def mean(x: Array, axes: Axes) -> Array:
-    """The mean, of floats"""
-    return in_wide_floats(
-        x, lambda x: wide_sum(x, axes) / volume(x._lengths[axis] for axis in x._checked_axes(axes))
-    )
+    """The mean; integers and bool give f32"""
+    return in_wide_floats(real(x), lambda x: wide_sum(x, axes) / _count(x, axes))
+
+
+def deviations(x: Array, axes: Axes) -> Array:
+    """x less its mean. A second pass takes away the mean's rounding error, which matters beside a
+    large offset, and makes the deviations of equal elements exactly 0."""
+    rough = x - mean(x, axes)
+    return rough - mean(rough, axes)
+
+
+def _variance(x: Array, axes: Axes, ddof: float) -> Array:
+    centred = deviations(x, axes)
+    return wide_sum(centred * centred, axes) / hlo.maximum(_count(x, axes) - ddof, 0)
+
+
+@operator
+def var(x: Array, axes: Axes, ddof: float = 0) -> Array:
+    """The variance, which divides by the count less `ddof`; PyTorch's default is `ddof=1`"""
+    return in_wide_floats(real(x), lambda x: _variance(x, axes, ddof))
+
+
+@operator
+def std(x: Array, axes: Axes, ddof: float = 0) -> Array:
+    """The standard deviation: the square root of `var`"""
+
+    def root(x: Array) -> Array:
+        variance = _variance(x, axes, ddof)
+        # As in PyTorch, the gradient at 0 is 0.
+        return hlo.select(variance == 0, 0, hlo.sqrt(hlo.select(variance == 0, 1, variance)))
+
+    return in_wide_floats(real(x), root)
 
 
 @operator
@@ -46,15 +84,33 @@ def max(x: Array, axes: Axes) -> Array:
 
 
 @operator
-def argmax(x: Array, axis: str) -> Array:
-    """The i32 index of the maximum: the first of equals, with NaN as the greatest"""
+def min(x: Array, axes: Axes) -> Array:
+    """The minimum, or NaN if there is one"""
+    result: Array = hlo.reduce(x, axes, hlo.minimum, highest(as_array(x)))
+    return result
 
+
+@operator
+def any(x: Array, axes: Axes) -> Array:
+    """Whether some element is not 0"""
+    result: Array = hlo.reduce(hlo.convert(x, BOOL), axes, hlo.or_, False)
+    return result
+
+
+@operator
+def all(x: Array, axes: Axes) -> Array:
+    """Whether no element is 0"""
+    result: Array = hlo.reduce(hlo.convert(x, BOOL), axes, hlo.and_, True)
+    return result
+
+
+def _first_greatest(keys: Array, axis: str) -> Array:
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> list[Array]:
         wins = (a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1])
         return [hlo.select(wins, *pair) for pair in zip(a, b, strict=True)]
 
-    keys = sort_keys(as_array(x))
-    places = hlo.iota(**{axis: keys.size(axis)})
+    length = keys.size(axis)
+    places = hlo.iota(**{axis: length})
     places = view(
         places,
         places._lengths,
@@ -62,3 +118,15 @@ def argmax(x: Array, axis: str) -> Array:
     )
     result: Array = hlo.reduce((keys, places), [axis], better, (lowest(keys), SIZE_MAX))[1]
     return result
+
+
+@operator
+def argmax(x: Array, axis: str) -> Array:
+    """The i32 index of the maximum: the first of equals, with NaN as the greatest"""
+    return _first_greatest(rank_keys(x), axis)
+
+
+@operator
+def argmin(x: Array, axis: str) -> Array:
+    """The i32 index of the minimum: the first of equals, with NaN as the least"""
+    return _first_greatest(rank_keys(x, is_falling=True), axis)

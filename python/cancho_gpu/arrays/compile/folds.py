@@ -6,6 +6,7 @@ at once along a lane.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn, Protocol
 
@@ -19,13 +20,15 @@ from cancho_gpu.arrays.compile.tiling import (
     is_fixed_within,
 )
 from cancho_gpu.arrays.graph import Node, fastest_axis, topological_order
-from cancho_gpu.arrays.lengths import Lengths
-from cancho_gpu.ir.index import Var, cdiv, index
+from cancho_gpu.arrays.lengths import Lengths, volume
+from cancho_gpu.ir.index import Var, cdiv, index, minimum
 from cancho_gpu.ir.types import F32, F64
 
 _ROW_REDUCTIONS = {"add": "rowsum", "max": "rowmax"}
 _MAX_MATMUL_DEPTH = 1 << 16  # the lowerings take a long product in pieces by themselves
 _MIN_LANE = 8  # a shorter axis is not worth a lane
+_SUM_BLOCK = 16  # steps of a long sum that are added plainly
+_MAX_PLAIN_SUM = 1024  # elements of a lane that one `rowsum` takes
 _MAX_TREE_LANE = 64  # for a body that the language has no operation for
 
 Values = Sequence[Value]
@@ -87,6 +90,46 @@ def _fold(
     return accumulators
 
 
+def _long_sum(
+    tiles: TileWriter,
+    coords: Lengths,
+    lengths: Lengths,
+    lane: Var | None,
+    zero: Value,
+    step: _FoldStep,
+) -> Value:
+    """Writes a fold that adds floats, with an error that does not grow with the number of steps.
+
+    Blocks of a few steps are summed plainly, and the blocks' sums by Kahan's method.
+    """
+    *leading, last = lengths
+    steps = cdiv(last, width(lane))
+    count = volume([*leading, steps])
+    if is_fixed_within(count, 2 * _SUM_BLOCK):
+        return _fold(tiles, coords, lengths, lane, [zero], step)[0]
+    span = width(lane) * _SUM_BLOCK
+
+    def add_block(state: Values | None, at: Lengths) -> Values:
+        assert state
+        *outer, block = at
+        start = block * span
+
+        def add_step(sums: Values | None, within: Lengths) -> Values:
+            return step(sums, (*outer, start + within[0]))
+
+        length = index(span) if last.is_multiple_of(span) else minimum(last - start, span)
+        (part,) = _fold(tiles, coords + at, (length,), lane, [zero], add_step)
+        total, lost = state
+        more = tiles.apply("add", part, lost)
+        following = tiles.apply("add", total, more)
+        lost = tiles.apply("sub", more, tiles.apply("sub", following, total))
+        infinity, nothing = (tiles.number(n, zero.dtype) for n in (math.inf, 0))
+        is_finite = tiles.apply("lt", tiles.apply("abs", following), infinity)
+        return [following, tiles.apply("where", is_finite, lost, nothing)]
+
+    return _fold(tiles, coords, (*leading, cdiv(last, span)), None, [zero, zero], add_block)[0]
+
+
 def _padded(kernel: FoldContext, node: Node, at: Lengths, frame: Frame, outside: float) -> Value:
     """The elements of `node` at `at`, with the number `outside` past the end of its last axis."""
     try:
@@ -138,7 +181,10 @@ def reduction(kernel: FoldContext, node: Node, coords: Lengths, frame: Frame) ->
         return _apply_body(tiles, bodies, [*accumulators, *more]) if accumulators else more
 
     initial = [tiles.broadcast(identity, inner) for identity in identities]
-    partials = _fold(tiles, coords, lengths, lane, initial, step)
+    if _row_reduction(node) == "rowsum":
+        partials: Values = [_long_sum(tiles, coords, lengths, lane, initial[0], step)]
+    else:
+        partials = _fold(tiles, coords, lengths, lane, initial, step)
     partials = [tiles.broadcast(partial, inner) for partial in partials]
     return tiles.oriented(_across_lane(kernel, node, partials, lane)[which], frame)
 
@@ -156,7 +202,8 @@ def _reduction_lane(
     # Where the kernel holds whole rows anyway, as a softmax does, sharing the lane shares loads.
     column = frame[1]
     is_free = column and column is kernel.whole_lane and column not in kept_lanes
-    if is_built_in and is_free and length == width(column):
+    fits_a_lane = is_fixed_within(length) and _sum_parts(kernel, node, length.offset) is not None
+    if is_built_in and is_free and fits_a_lane and length == width(column):
         return column
     is_contiguous = fastest_axis(array) == len(array.shape) - 1
     if kept_lanes and (is_fixed_within(length, _MIN_LANE - 1) or not is_contiguous):
@@ -169,10 +216,18 @@ def _reduction_lane(
     if kept_lanes and not kernel.tiling.has_matmul:
         kernel.narrow(kept_lanes[0], 4 if kernel.is_gpu else 16)
     if is_built_in:
-        return kernel.lane(length.offset if is_fixed_within(length) else CHUNK)
+        return kernel.lane(length.offset if fits_a_lane else CHUNK)
     if is_fixed_within(length, _MAX_TREE_LANE):
         return kernel.lane(1 << (length.offset - 1).bit_length())  # so that it halves down to 1
     return kernel.lane(_MAX_TREE_LANE)
+
+
+def _sum_parts(kernel: FoldContext, node: Node, length: int) -> int | None:
+    """Into how many equal parts a lane is cut, since a CPU's `rowsum` keeps running sums, whose
+    error grows with the length. None if no such number divides it."""
+    if kernel.is_gpu or _row_reduction(node) != "rowsum" or length <= _MAX_PLAIN_SUM:
+        return 1
+    return next((length // n for n in range(2 * CHUNK, 127, -16) if length % n == 0), None)
 
 
 def _across_lane(kernel: FoldContext, node: Node, partials: Values, lane: Var | None) -> Values:
@@ -180,7 +235,11 @@ def _across_lane(kernel: FoldContext, node: Node, partials: Values, lane: Var | 
     tiles = kernel.tiles
     row = partials[0].frame[0]
     if lane and (word := _row_reduction(node)):
-        text = f"reshape({word}({{}}), {extents((row, None))})"
+        text, parts = "{}", _sum_parts(kernel, node, width(lane)) or 1
+        if parts > 1:
+            split = f"reshape({{}}, [{width(row) * parts}, {width(lane) // parts}])"
+            text = f"reshape(rowsum({split}), [{width(row)}, {parts}])"
+        text = f"reshape({word}({text}), {extents((row, None))})"
         return [tiles.value(text, partials[0].dtype, (row, None), partials[0])]
     bodies = node.operands[len(node.arrays) :]
     while lane:

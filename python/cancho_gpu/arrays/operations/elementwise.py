@@ -13,6 +13,7 @@ from cancho_gpu.arrays.array import (
     as_array,
     broadcast_together,
     element_type,
+    is_number,
     map_op,
     operator_functions,
     with_common_dtype,
@@ -46,11 +47,20 @@ def _binary(
     function: str, name: str, meaning: str, on_bool: str = ""
 ) -> Callable[[Operand, Operand], Array]:
     def operation(a: Operand, b: Operand) -> Array:
-        a, b = with_common_dtype(a, b)
-        return map_op(on_bool if on_bool and _type(a) is BOOL else function, a, b)
+        dtype = _type(with_common_dtype(a, b)[0])
+        return _rounded_once(on_bool if on_bool and dtype is BOOL else function, a, b)
 
     operation.__name__, operation.__doc__ = name, meaning
     return operation
+
+
+def _rounded_once(function: str, *operands: Operand) -> Array:
+    """Applies an operation of the language. Beside narrow floats, a number keeps f32's range and
+    precision."""
+    arrays = with_common_dtype(*operands)
+    if (dtype := _type(arrays[0])).is_float and any(map(is_number, operands)):
+        return convert(map_op(function, *(convert(x, dtype.compute) for x in operands)), dtype)
+    return map_op(function, *arrays)
 
 
 def in_wide_floats(function: Callable[..., Array]) -> Callable[..., Array]:
@@ -58,10 +68,10 @@ def in_wide_floats(function: Callable[..., Array]) -> Callable[..., Array]:
 
     @functools.wraps(function)
     def operation(*operands: Operand, **named: Operand) -> Array:
-        arrays = with_common_dtype(*inspect.signature(function).bind(*operands, **named).args)
-        if not (dtype := _type(arrays[0])).is_float:
+        operands = inspect.signature(function).bind(*operands, **named).args
+        if not (dtype := _type(with_common_dtype(*operands)[0])).is_float:
             raise Refusal("type", f"`{function.__name__.strip('_')}` takes floats, not {dtype}")
-        return convert(function(*(convert(x, dtype.compute) for x in arrays)), dtype)
+        return convert(function(*(convert(x, dtype.compute) for x in operands)), dtype)
 
     return operation
 
@@ -85,6 +95,8 @@ cosine = _unary("cos", "cosine", "The cosine, of radians")
 erf = _unary("erf", "erf", "The error function")
 sqrt = _unary("sqrt", "sqrt", "√x")
 rsqrt = _unary("rsqrt", "rsqrt", "1 / √x")
+exponential_minus_one = _unary("expm1", "exponential_minus_one", "eˣ - 1, accurate near 0")
+log_plus_one = _unary("log1p", "log_plus_one", "log(1 + x), accurate near 0")
 floor = _unary("floor", "floor", "Rounds down")
 round_nearest_even = _unary("round", "round_nearest_even", "Rounds, with ties to even")
 
@@ -147,8 +159,8 @@ def clamp(low: Operand, x: Operand, high: Operand) -> Array:
 
 def divide(a: Operand, b: Operand) -> Array:
     """`a / b`. Integers round towards zero, and by zero give 0"""
+    quotient = _rounded_once("divide", a, b)
     a, b = with_common_dtype(a, b)
-    quotient = map_op("divide", a, b)
     if _type(a).kind != "int":
         return quotient
     return select((map_op("mod", a, b) != 0) & ((a < 0) ^ (b < 0)), quotient + 1, quotient)
@@ -156,8 +168,38 @@ def divide(a: Operand, b: Operand) -> Array:
 
 def remainder(a: Operand, b: Operand) -> Array:
     """The remainder, with a's sign. For floats it is exact, and a slow kernel of its own"""
-    a, b = with_common_dtype(a, b)
-    return _float_remainder(a, b) if _type(a).is_float else a - divide(a, b) * b
+    x, y = with_common_dtype(a, b)
+    return _float_remainder(a, b) if _type(x).is_float else x - divide(x, y) * y
+
+
+def floor_divide(a: Operand, b: Operand) -> Array:
+    """`a // b`, as Python's. Integers by zero give 0."""
+    x, y = with_common_dtype(a, b)
+    return _float_floor_divide(a, b) if _type(x).is_float else map_op("div", x, y)
+
+
+def modulo(a: Operand, b: Operand) -> Array:
+    """`a % b`, as Python's, with b's sign. Integers by zero give 0."""
+    x, y = with_common_dtype(a, b)
+    return _float_modulo(a, b) if _type(x).is_float else map_op("mod", x, y)
+
+
+def _is_against(rest: Array, b: Array) -> Array:
+    return (rest != 0) & ((rest < 0) != (b < 0))
+
+
+@in_wide_floats
+def _float_modulo(a: Array, b: Array) -> Array:
+    rest = remainder(a, b)
+    return select(_is_against(rest, b), rest + b, rest)
+
+
+@in_wide_floats
+def _float_floor_divide(a: Array, b: Array) -> Array:
+    # `floor(a / b)` would be one too many where the quotient rounds up, as in `1 // 0.1`.
+    rest = remainder(a, b)
+    whole = round_nearest_even((a - rest) / b)
+    return select(b == 0, floor(a / b), select(_is_against(rest, b), whole - 1, whole))
 
 
 @in_wide_floats
@@ -203,20 +245,6 @@ def round_nearest_afz(x: Array) -> Array:
 
 
 @in_wide_floats
-def exponential_minus_one(x: Array) -> Array:
-    """eˣ - 1, accurate near 0"""
-    half = tanh(x * 0.5)
-    return select(abs(x) < 1e-17, x, select(abs(x) < 1, half * 2 / (1 - half), exponential(x) - 1))
-
-
-@in_wide_floats
-def log_plus_one(x: Array) -> Array:
-    """log(1 + x), accurate near 0"""
-    one_plus_x = x + 1
-    return select((one_plus_x == 1) | (x == math.inf), x, log(one_plus_x) * (x / (one_plus_x - 1)))
-
-
-@in_wide_floats
 def tan(x: Array) -> Array:
     """The tangent, of radians"""
     return sine(x) / cosine(x)
@@ -239,17 +267,20 @@ def atan2(y: Array, x: Array) -> Array:
     for _ in range(2):  # each adds the tangent of the error, which cubes it
         s, c = sine(angle), cosine(angle)
         angle = angle + (slope * c - s) / (c + slope * s)
+    angle = select(slope == 1, math.pi / 4, angle)
     angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
     return _with_sign(select(_is_negative(x), math.pi - angle, angle), y)
 
 
 def power(a: Operand, b: Operand) -> Array:
-    """`a ** b`. For floats, by `exp` and `log` unless b is a small whole number"""
+    """`a ** b`. Floats have the special cases of C's `pow`, but `** 0.5` is `sqrt`"""
+    if (dtype := _type(with_common_dtype(a, b)[0])).is_float:
+        if isinstance(b, int | float) and b in _SIMPLE_POWERS:
+            return convert(_SIMPLE_POWERS[b](convert(a, dtype.compute)), dtype)
+        return _rounded_once("pow", a, b)
     if isinstance(b, int | float) and b in range(1, 9):
         return functools.reduce(multiply, [as_array(a)] * int(b))
     a, b = with_common_dtype(a, b)
-    if _type(a).is_float:
-        return _float_power(a, b)
     result = as_array(1, _type(a))
     square = a
     for bit in range(_type(a).bits):
@@ -259,14 +290,13 @@ def power(a: Operand, b: Operand) -> Array:
     return select((b < 0) & (abs(a) != 1), 0, result)
 
 
-@in_wide_floats
-def _float_power(a: Array, b: Array) -> Array:
-    magnitude = select(
-        (b == 0) | (abs(a) == 1) & ((b == b) | (a > 0)), 1, exponential(b * log(abs(a)))
-    )
-    is_whole = floor(b) == b
-    signed = select(is_whole & (floor(b * 0.5) * 2 != b), _with_sign(magnitude, a), magnitude)
-    return select((a < 0) & is_finite(a) & ~is_whole, math.nan, signed)
+_SIMPLE_POWERS: dict[float, Callable[[Array], Array]] = {
+    -2: lambda x: 1 / (x * x),
+    -1: lambda x: 1 / x,
+    -0.5: rsqrt,
+    0.5: sqrt,
+    **{n: lambda x, n=n: functools.reduce(multiply, [x] * n) for n in range(1, 9)},  # type: ignore[misc]
+}
 
 
 def _on_bits_as(kind: str, function: Callable[..., Array], *operands: Operand) -> Array:
@@ -287,6 +317,11 @@ def shift_right_arithmetic(x: Operand, count: Operand) -> Array:
 def shift_right_logical(x: Operand, count: Operand) -> Array:
     """Shifts right, with zeros coming in"""
     return _on_bits_as("u", functools.partial(map_op, "shr"), x, count)
+
+
+def shift_right(x: Operand, count: Operand) -> Array:
+    """`x >> count`, which keeps the sign of a signed type."""
+    return map_op("shr", *with_common_dtype(x, count))
 
 
 def _strides(x: Array) -> list[int]:
@@ -327,4 +362,5 @@ def sort_keys(x: Array) -> Array:
 operator_functions.update(
     add=add, subtract=subtract, multiply=multiply, divide=divide, power=power, compare=compare,
     and_=and_, or_=or_, xor=xor, not_=not_, negate=negate, abs=abs,
+    floor_divide=floor_divide, modulo=modulo, shift_left=shift_left, shift_right=shift_right,
 )  # fmt: skip

@@ -186,6 +186,13 @@ def per_axis(name: str, given: PerAxis, axes: Sequence[str], default: int) -> li
     return [given.get(axis, default) for axis in axes]
 
 
+def edge_pair(padding: object) -> tuple[int, int]:
+    """An axis's padding as `(low, high)`, from that or from one number for both."""
+    pair = padding if isinstance(padding, tuple | list) else (padding, padding)
+    low, high = _with_defaults("padding", pair, (0, 0), "(low, high)")
+    return fixed_int("padding", low, 0), fixed_int("padding", high, 0)
+
+
 def windows(
     x: Array,
     sizes: Mapping[str, Any],
@@ -205,10 +212,7 @@ def windows(
     options = {"strides": (strides, 1), "padding": (padding, 0), "dilation": (dilation, 1)}
     columns = (per_axis(name, given, axes, default) for name, (given, default) in options.items())
     for axis, stride, edges, step in zip(axes, *columns, strict=True):
-        pair = edges if isinstance(edges, tuple | list) else (edges, edges)
-        low, high = (
-            fixed_int("padding", n, 0) for n in _with_defaults(axis, pair, (0, 0), "(low, high)")
-        )
+        low, high = edge_pair(edges)
         size, stride = fixed_int("a window", sizes[axis]), fixed_int("a stride", stride)
         slack = lengths[axis] + low + high - (size - 1) * fixed_int("a dilation", step) - 1
         preconditions.append(
