@@ -12,6 +12,11 @@ void trace(Plan& plan, const std::vector<int32_t>& parameters, const Intervals& 
     plan.run(parameters, {reinterpret_cast<Interval*>(intervals.data()), intervals.size() / 2});
 }
 
+template <Region::Kind kind>
+void begin_flagged(Plan& plan, std::shared_ptr<Buffer> flag) {
+    plan.begin({kind, std::move(flag), std::nullopt});
+}
+
 }  // namespace
 
 void bind_launching(nb::module_& module) {
@@ -49,10 +54,25 @@ void bind_launching(nb::module_& module) {
         });
     nb::class_<Pipeline>(module, "Pipeline");
 
+    nb::class_<Progress>(module, "Progress").def(nb::init<>());
     nb::class_<Plan>(module, "Plan")
         .def(nb::init<std::shared_ptr<Device>, size_t>())
         .def("add", &Plan::add_open, nb::arg("pipeline"), nb::arg("buffers"), nb::arg("words"),
              nb::arg("guard") = nb::none())
+        .def("begin_if", &begin_flagged<Region::Kind::kIf>)
+        .def("begin_while", &begin_flagged<Region::Kind::kWhile>)
+        .def("begin_repeat",
+             [](Plan& plan, Formula count) {
+                 plan.begin({Region::Kind::kRepeat, nullptr, std::move(count)});
+             })
+        .def("end", &Plan::end)
+        .def(
+            "advance",
+            [](Plan& plan, Progress& progress, double seconds,
+               const std::vector<int32_t>& parameters, const Buffers& buffers) {
+                return plan.advance(progress, seconds, parameters, buffers);
+            },
+            WithoutGil())
         .def("trace", &trace, nb::arg(), nb::arg().noconvert())
         .def("__len__", &Plan::size)
         .def(

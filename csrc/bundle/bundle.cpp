@@ -131,7 +131,19 @@ void Bundle::load_buffers(const std::string& path) {
 
 std::unique_ptr<Plan> Bundle::record(const PlanSpec& spec) const {
     auto plan = std::make_unique<Plan>(device_, spec.values.size());
+    auto edge = spec.edges.begin();
+    const auto add_edges = [&] {
+        for (; edge != spec.edges.end() && edge->launches_before == plan->size(); ++edge) {
+            if (edge->kind) {
+                plan->begin(
+                    {*edge->kind, edge->count ? nullptr : buffers_[edge->flag], edge->count});
+            } else {
+                plan->end();
+            }
+        }
+    };
     for (const LaunchSpec& launch : spec.launches) {
+        add_edges();
         std::vector<Plan::BufferRef> arguments;
         for (const auto [is_tensor, index] : launch.operands) {
             if (is_tensor) {
@@ -142,6 +154,7 @@ std::unique_ptr<Plan> Bundle::record(const PlanSpec& spec) const {
         }
         plan->add_open(pipelines_[launch.kernel], arguments, launch.dyn_values, launch.guard);
     }
+    add_edges();
     return plan;
 }
 

@@ -80,8 +80,9 @@ class ManifestReader {
     void read(const std::string& line) {
         FieldReader in(line);
         const std::string kind = in.text();
-        const bool is_known = read_top_level(kind, in) || (signature_ && read_kernel(kind, in)) ||
-                              (spec_ && read_plan(kind, in));
+        const bool is_known = (open_regions == 0 && read_top_level(kind, in)) ||
+                              (signature_ && read_kernel(kind, in)) ||
+                              (spec_ && (read_plan(kind, in) || read_edge(kind, in)));
         if (!is_known) {
             throw Error("bundle", "a record `" + kind.substr(0, 40) + "` cannot be here");
         }
@@ -90,6 +91,7 @@ class ManifestReader {
     }
 
     Manifest manifest;
+    int64_t open_regions = 0;
 
   private:
     // Each `read_` method returns whether the record is of a kind that it reads.
@@ -157,6 +159,23 @@ class ManifestReader {
         } else {
             return false;
         }
+        return true;
+    }
+
+    bool read_edge(const std::string& kind, FieldReader& in) {
+        if (version_ < 4) return false;
+        RegionEdge edge{spec_->launches.size()};
+        if (kind == "if" || kind == "while") {
+            edge.kind = kind == "if" ? Region::Kind::kIf : Region::Kind::kWhile;
+            edge.flag = in.index(manifest.buffers.size());
+        } else if (kind == "repeat") {
+            edge.kind = Region::Kind::kRepeat;
+            edge.count = in.formula();
+        } else if (kind != "done" || open_regions == 0) {
+            return false;
+        }
+        open_regions += edge.kind ? 1 : -1;
+        spec_->edges.push_back(std::move(edge));
         return true;
     }
 
@@ -234,6 +253,7 @@ Manifest parse_manifest(const std::string& text, const std::string& name) {
             throw Error("bundle", name + ", line " + std::to_string(number) + ": " + error.what());
         }
     }
+    if (reader.open_regions) throw Error("bundle", name + " ends within a region of a plan");
     return std::move(reader.manifest);
 }
 

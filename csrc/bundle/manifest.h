@@ -5,15 +5,16 @@
 #include <string>
 #include <vector>
 
+#include "core/control_flow.h"
 #include "core/pipeline.h"
 
 // A bundle's manifest: the list of its buffers, kernels and plans. docs/bundles.md has the format,
 // and `runtime/bundles/writer.py` writes it.
 namespace cancho::bundle {
 
-// The newest format. Format 2 adds the `when` record to format 1, and format 3 adds `temp` and
-// `range`.
-constexpr int64_t kFormatVersion = 3;
+// The newest format. Format 2 adds the `when` record to format 1, format 3 adds `temp` and `range`,
+// and format 4 `if`, `while`, `repeat` and `done`.
+constexpr int64_t kFormatVersion = 4;
 
 // A buffer that the bundle owns: part of the weights file if it has a checksum, and else zeros.
 struct BufferSpec {
@@ -61,6 +62,14 @@ struct LaunchSpec {
     std::optional<Formula> guard;  // the launch is skipped where this is negative
 };
 
+// The beginning of a region of a plan, or with no `kind` the end of the innermost one.
+struct RegionEdge {
+    size_t launches_before;
+    std::optional<Region::Kind> kind = std::nullopt;
+    size_t flag = 0;  // an index into the bundle's buffers
+    std::optional<Formula> count = std::nullopt;
+};
+
 // A plan as the manifest describes it. Its formulas are over `values`.
 struct PlanSpec {
     std::string name;
@@ -69,6 +78,7 @@ struct PlanSpec {
     std::vector<Formula> temporaries;  // the bytes of each buffer that lives for one run
     std::vector<Precondition> preconditions;
     std::vector<LaunchSpec> launches;
+    std::vector<RegionEdge> edges;
     // Only for a model's step: the tokens in its largest batch, and in a block of attention.
     size_t max_tokens = 0, block_tokens = 0;
 };

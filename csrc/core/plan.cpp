@@ -53,7 +53,41 @@ void Plan::add_open(std::shared_ptr<Pipeline> pipeline, const std::vector<Buffer
     launches_.push_back(
         {std::move(pipeline), std::move(fixed), std::vector<int32_t>(dyn_values.size())});
     formulas_.push_back({std::move(dyn_values), std::move(guard)});
+    flow_.add_launch();
     replay_.reset();
+}
+
+void Plan::begin(Region region) {
+    const std::lock_guard lock(mutex_);
+    flow_.begin(std::move(region));
+}
+
+void Plan::end() {
+    const std::lock_guard lock(mutex_);
+    flow_.end();
+}
+
+bool Plan::advance(Progress& progress, double seconds, std::span<const int32_t> parameters,
+                   OpenBuffers open) {
+    if (!flow_.has_regions()) {
+        run(parameters, {}, open);
+        return true;
+    }
+    using Clock = ControlFlow::Clock;
+    const auto span = std::chrono::duration<double>(seconds);
+    const auto deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(span);
+    const std::lock_guard lock(mutex_);
+    require_parameters(parameters);
+    set_open_buffers(open);
+    try {
+        prepare(parameters);
+        const bool has_ended = flow_.run(*device_, launches_, parameters, progress, deadline);
+        clear_open_buffers();
+        return has_ended;
+    } catch (...) {
+        clear_open_buffers();
+        throw;
+    }
 }
 
 void Plan::run(std::span<const int32_t> parameters, std::span<Interval> intervals,
@@ -121,6 +155,7 @@ void Plan::set_open_buffers(OpenBuffers open) {
     }
     is_bound_ = true;
     needs_rebind_ = !open_arguments_.empty();
+    if (needs_rebind_) flow_.rebind();
 }
 
 void Plan::clear_open_buffers() {
@@ -149,8 +184,18 @@ void Plan::prepare_launch(size_t at, std::span<const int32_t> parameters) {
     launch.validate();
 }
 
-void Plan::replay(std::span<const int32_t> parameters, std::span<Interval> intervals) {
+void Plan::prepare(std::span<const int32_t> parameters) {
     for (size_t at = 0; at < launches_.size(); ++at) prepare_launch(at, parameters);
+}
+
+void Plan::replay(std::span<const int32_t> parameters, std::span<Interval> intervals) {
+    prepare(parameters);
+    if (flow_.has_regions()) {
+        if (!intervals.empty()) throw Error("usage", "a plan with regions cannot be traced");
+        Progress progress;
+        flow_.run(*device_, launches_, parameters, progress, ControlFlow::Clock::time_point::max());
+        return;
+    }
     if (!replay_) {
         replay_ = device_->record(launches_);
     } else if (needs_rebind_) {

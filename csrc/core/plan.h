@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "core/control_flow.h"
 #include "core/device.h"
 
 namespace cancho {
@@ -32,10 +33,19 @@ class Plan {
     void add_open(std::shared_ptr<Pipeline> pipeline, const std::vector<BufferRef>& buffers,
                   std::vector<Formula> dyn_values, std::optional<Formula> guard = std::nullopt);
 
+    // The launches that are appended between these two are in the region. Regions nest.
+    void begin(Region region);
+    void end();
+
     // Validates every launch, then runs them all and waits. No open buffer is bound afterwards.
     // With `intervals`, the run is traced as `Replay::trace` says.
     void run(std::span<const int32_t> parameters, std::span<Interval> intervals = {},
              OpenBuffers open = {});
+
+    // Runs from `progress` on, and gives whether the plan has ended. It pauses in a loop that is
+    // still turning after `seconds`; to go on, call it again with the same arguments.
+    bool advance(Progress& progress, double seconds, std::span<const int32_t> parameters,
+                 OpenBuffers open);
 
     // The steps of `run`, for a caller that repeats it on the same open buffers: they are checked
     // once, by `bind`, and kept until `unbind`.
@@ -62,6 +72,7 @@ class Plan {
     void set_open_buffers(OpenBuffers open);
     void clear_open_buffers();
     void prepare_launch(size_t at, std::span<const int32_t> parameters);
+    void prepare(std::span<const int32_t> parameters);
     void replay(std::span<const int32_t> parameters, std::span<Interval> intervals);
 
     std::shared_ptr<Device> device_;
@@ -72,6 +83,7 @@ class Plan {
     std::vector<bool> is_open_written_;               // by any launch, for each position
     std::map<const Buffer*, bool> is_fixed_written_;  // by any launch, for each fixed buffer
     std::unique_ptr<Replay> replay_;                  // recorded by the first run
+    ControlFlow flow_;                                // in its place, if the plan has regions
     bool is_bound_ = false;
     bool needs_rebind_ = false;  // `replay_` has not seen the open buffers that are bound now
     std::mutex mutex_;

@@ -1,7 +1,14 @@
 """The operations of array programs, with StableHLO's names and meanings. Axes go by name."""
 
 from cancho_gpu.arrays.array import constant
-from cancho_gpu.arrays.operations.control import case, cond, custom_call, while_loop
+from cancho_gpu.arrays.operations.control import (
+    case,
+    cond,
+    custom_call,
+    fori_loop,
+    scan,
+    while_loop,
+)
 from cancho_gpu.arrays.operations.elementwise import (
     abs,
     add,
@@ -50,6 +57,7 @@ from cancho_gpu.arrays.operations.elementwise import (
 )
 from cancho_gpu.arrays.operations.indexing import argsort, dynamic_slice, gather, sort
 from cancho_gpu.arrays.operations.reductions import convolution, dot_general, reduce, reduce_window
+from cancho_gpu.arrays.operations.scattering import dynamic_update_slice, scatter
 from cancho_gpu.arrays.operations.shaping import (
     broadcast_in_dim,
     concatenate,
@@ -85,10 +93,12 @@ __all__ = [
     "divide",
     "dot_general",
     "dynamic_slice",
+    "dynamic_update_slice",
     "erf",
     "exponential",
     "exponential_minus_one",
     "floor",
+    "fori_loop",
     "gather",
     "iota",
     "is_finite",
@@ -112,6 +122,8 @@ __all__ = [
     "round_nearest_afz",
     "round_nearest_even",
     "rsqrt",
+    "scan",
+    "scatter",
     "select",
     "shift_left",
     "shift_right_arithmetic",

@@ -18,12 +18,18 @@ from cancho_gpu.ir.targets import Schedule, Target
 from cancho_gpu.ir.tile_plan import KernelCall, PlanFunction
 from cancho_gpu.ir.types import DType, Shape, Space
 
+_KERNELS = Path(__file__).parent / "kernels"
+
 
 @functools.cache
 def helper(name: str, target: Target, **constants: float | DType) -> ir.Function:
     """One of the kernels in `kernels/`."""
-    template = builtin(Path(__file__).parent / "kernels" / f"{name}.chx")
+    template = builtin(_KERNELS / f"{name}.chx")
     return template.function(template.constants(constants), target)
+
+
+def helper_text(name: str) -> str:
+    return builtin(_KERNELS / f"{name}.chx").module.source.text
 
 
 def extent_of(axis: Var) -> Index:

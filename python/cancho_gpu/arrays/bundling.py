@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
-from cancho_gpu.arrays.compile.stages import Repeat, Stages, stages_in
+from cancho_gpu.arrays.compile.stages import Stages
 from cancho_gpu.arrays.compile.windows import stored_as
 from cancho_gpu.arrays.executable import BufferAssignment
 from cancho_gpu.arrays.lengths import in_sizes
@@ -22,8 +21,6 @@ def program_plan(
     graph: Graph, stages: Stages, device: Device, max_lengths: Mapping[str, int]
 ) -> PlanSpec:
     """The program's plan, with temporaries that are large enough for `max_lengths`."""
-    if any(isinstance(step, Repeat) for step in stages.steps):
-        raise Refusal("usage", "a bundle's plan has no loops; give each `while_loop` its `most`")
     buffers = BufferAssignment(graph, stages, device)
     limits = _limits(graph, max_lengths, buffers)
     buffers.grow(limits)
@@ -34,8 +31,13 @@ def program_plan(
     def renamed(length: Index) -> Index:
         return in_sizes(length).substitute(parameters)
 
-    named = [(name, "in", array._node) for name, array in graph.arguments]
-    named += [(f"result{n}", "out", node) for n, node in enumerate(graph.outputs)]
+    named = [
+        (name, "inout" if at in buffers.changed_arguments else "in", array._node)
+        for at, (name, array) in enumerate(graph.arguments)
+    ]
+    for n, (node, at) in enumerate(zip(graph.outputs, buffers.result_positions, strict=True)):
+        if at >= len(graph.arguments):
+            named.append((f"result{n}", "out", node))
     nowhere = Span(Source(graph.name, ""), 0, 0)
     tensors = [
         TensorParam(name, mode, stored_as(node.dtype), tuple(map(renamed, node.shape)), nowhere)
@@ -45,10 +47,7 @@ def program_plan(
     for size, limit in limits.items():
         own = parameters[size]
         preconditions.append(Precondition(f"{own.name} <= {limit}", limit - own.index))
-    launches = []
-    for stage in stages_in(stages.steps):
-        values = [renamed(x) if isinstance(x, Index) else x for x in stage.values]
-        launches += buffers.launches(replace(stage, values=values))
+    launches = buffers.launches(stages.steps, renamed)
     return PlanSpec(list(parameters.values()), launches, tensors, preconditions)
 
 

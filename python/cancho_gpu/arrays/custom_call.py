@@ -19,6 +19,13 @@ from cancho_gpu.ir.tile import Precondition, Real, TensorParam, sizes_shown
 from cancho_gpu.ir.tile_plan import Entry
 from cancho_gpu.runtime.arguments import as_value, refuse_unknown
 
+_KERNELS = Path(__file__).parent / "kernels"
+
+
+def library_text(name: str) -> str:
+    """The text of one of our own kernels that has no constants."""
+    return builtin(_KERNELS / f"{name}.chx").module.source.text
+
 
 def library(name: str, **constants: object) -> str:
     """The text of one of our own kernels, with its constants written in.
@@ -26,7 +33,7 @@ def library(name: str, **constants: object) -> str:
     So it stands alone, as the kernels that are generated do: `Recorded.chx` gives text that passes
     `check` with no settings.
     """
-    algo = builtin(Path(__file__).parent / "kernels" / f"{name}.chx").algo
+    algo = builtin(_KERNELS / f"{name}.chx").algo
     source = algo.name.span.source
     tokens = tokenize(source)
     done = next(token.span.end for token in tokens if token.text == ")")  # of the constants' list

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from cancho_gpu import _native
 from cancho_gpu.arrays import trees
 from cancho_gpu.arrays.compile.memory import shared_buffers, size_in_bytes
-from cancho_gpu.arrays.compile.stages import Materialized, Repeat, Stage, Stages
+from cancho_gpu.arrays.compile.stages import Stages
+from cancho_gpu.arrays.compile.steps import Branches, Materialized, Stage, Step, stages_in
 from cancho_gpu.arrays.graph import Node
 from cancho_gpu.arrays.lengths import in_sizes
 from cancho_gpu.arrays.tracing import Graph
@@ -28,6 +28,7 @@ from cancho_gpu.runtime.calls.array_specs import describe
 from cancho_gpu.runtime.calls.dispatch import Buffers, Values, dispatch
 from cancho_gpu.runtime.devices.device import Device, DeviceArray
 from cancho_gpu.runtime.plans import (
+    CompiledPlan,
     ForeignStream,
     Launch,
     PlanSpec,
@@ -38,6 +39,8 @@ from cancho_gpu.runtime.plans import (
 )
 from cancho_gpu.runtime.profiling.profiler import RunPlan, profile_call
 from cancho_gpu.runtime.profiling.reports import CallProfile
+from cancho_gpu.runtime.regions import Counted, Flagged, Region, stretches
+from cancho_gpu.runtime.tensors.tensor import Tensor
 from cancho_gpu.runtime.tuning.variants import apply_tuning
 
 
@@ -47,7 +50,14 @@ class BufferAssignment:
     def __init__(self, graph: Graph, stages: Stages, device: Device) -> None:
         self._device = device
         self.constants: dict[object, DeviceArray] = {}
-        self._results = {array: len(graph.arguments) + n for n, array in enumerate(stages.results)}
+        fresh = [array for array in stages.results if array.op != "input"]
+        self._results = {array: len(graph.arguments) + n for n, array in enumerate(fresh)}
+        # The caller's array that holds each result, and the donated arguments that are changed.
+        self.result_positions = [*map(self._position, stages.results)]
+        written = {array for stage in stages_in(stages.steps) for array in stage.written}
+        self.changed_arguments = {
+            self._position(array) for array in written.union(stages.results) if array.op == "input"
+        }
         self.temporaries: dict[Materialized, _native.Buffer] = {}
         self._needed_bytes: dict[_native.Buffer, set[Index]] = {}  # by the arrays that share it
         for arrays in shared_buffers(stages.steps, stages.results):
@@ -60,29 +70,56 @@ class BufferAssignment:
         """The run-time lengths on which the temporaries' sizes depend."""
         return {var for needed in self._needed_bytes.values() for n in needed for var in n.vars}
 
-    def launches(self, stage: Stage) -> list[Launch]:
-        """The stage on its operands, with its run-time values over the program's sizes."""
+    def launches(
+        self,
+        steps: Sequence[Step],
+        in_parameters: Callable[[Index], Index] = in_sizes,
+        regions: tuple[Region, ...] = (),
+    ) -> list[Launch]:
+        """The steps on their operands. `in_parameters` rewrites a length for the plan."""
+        launches: list[Launch] = []
+        for step in steps:
+            blocks: list[tuple[Region, Sequence[Step]]] = []
+            if isinstance(step, Stage):
+                own = self._launches_of(step, in_parameters)
+                launches += [replace(launch, regions=regions) for launch in own]
+            elif isinstance(step, Branches):
+                flagged = (Flagged("if", self.temporaries[flag]) for flag in step.flags)
+                blocks += zip(flagged, step.arms, strict=True)
+            elif isinstance(step.turns, Index):
+                blocks.append((Counted(in_parameters(step.turns)), step.steps))
+            else:
+                blocks.append((Flagged("while", self.temporaries[step.turns]), step.steps))
+            for region, block in blocks:
+                launches += self.launches(block, in_parameters, (*regions, region))
+        return launches
+
+    def _launches_of(self, stage: Stage, in_parameters: Callable[[Index], Index]) -> list[Launch]:
         function = stage.function
         pairs = zip(function.tensors, stage.arrays, strict=True)
         operands = [self._operand(function, tensor, array) for tensor, array in pairs]
         values = {
-            declared.name: in_sizes(value) if isinstance(value, Index) else value
+            declared.name: in_parameters(value) if isinstance(value, Index) else value
             for declared, value in zip(function.dyn, stage.values, strict=True)
         }
         is_pinned = bool(stage.linkage.tiles)
         return [replace(x, is_pinned=is_pinned) for x in launches_of(function, operands, values)]
+
+    def _position(self, array: Materialized) -> int:
+        """The place of an argument or a result among the caller's arrays."""
+        if isinstance(array.key, Node) and array.op == "input":
+            return int(array.key.attrs["position"])
+        return self._results[array]
 
     def _operand(
         self, function: Entry, tensor: TensorParam, array: Materialized
     ) -> DeviceArray | int:
         if array in self.temporaries:
             return DeviceArray(self.temporaries[array], tensor.dtype)
-        if array in self._results:
-            return self._results[array]
+        if array.op != "constant":
+            return self._position(array)
         node = array.key
         assert isinstance(node, Node)
-        if node.op == "input":
-            return int(node.attrs["position"])
         values = node.attrs["values"]
         if all(n.is_constant for n in tensor.shape) and not isinstance(values, Packed):
             values = values.reshape([n.offset for n in tensor.shape])
@@ -102,13 +139,6 @@ class BufferAssignment:
                 buffer.grow(size)
 
 
-class _HostLoop(NamedTuple):
-    """A `while_loop` whose condition, a byte in `flag`, the host reads between iterations."""
-
-    flag: _native.Buffer
-    body: Sequence[int | _HostLoop]  # a number is a position among the program's plans
-
-
 class Executable:
     """A compiled array program. A call takes its arrays in order, and gives its results."""
 
@@ -123,33 +153,18 @@ class Executable:
         self._graph, self._device, self._math = graph, device, math
         self._lock = threading.Lock()  # calls share the temporaries
         self._buffers = BufferAssignment(graph, stages, device)
-        specs: list[PlanSpec] = []
-        self._steps = self._split_into_plans(stages.steps, specs)
-        tuned = [apply_tuning(spec, device, math) for spec in specs]
-        self._plans = compile_plans(device, math, tuned, deadline)
-        self._recorded = [Recording(plan) for plan in self._plans]
+        spec = PlanSpec(graph.sizes, self._buffers.launches(stages.steps))
+        (self._plan,) = compile_plans(device, math, [apply_tuning(spec, device, math)], deadline)
+        self._recording = Recording(self._plan)
         self._has_weights = bool(self._buffers.constants)
-        self._can_enqueue = all(isinstance(step, int) for step in self._steps)
+        self._can_enqueue = not spec.reads_flags
         results = trees.leaves(graph.results)
-        self._results = [(x._node.dtype, [*map(in_sizes, x._node.shape)], x.axes) for x in results]
-
-    def _split_into_plans(
-        self, steps: Sequence[Stage | Repeat], specs: list[PlanSpec]
-    ) -> list[int | _HostLoop]:
-        """Adds a plan to `specs` for each run of kernels that no loop's condition interrupts."""
-        split: list[int | _HostLoop] = []
-        for _, alike in itertools.groupby(steps, type):
-            launches: list[Launch] = []
-            for step in alike:
-                if isinstance(step, Repeat):
-                    flag = self._buffers.temporaries[step.flag]
-                    split.append(_HostLoop(flag, self._split_into_plans(step.steps, specs)))
-                else:
-                    launches += self._buffers.launches(step)
-            if launches:
-                split.append(len(specs))
-                specs.append(PlanSpec(self._graph.sizes, launches))
-        return split
+        self._axes = [x.axes for x in results]
+        self._fresh = [
+            (x._node.dtype, [*map(in_sizes, x._node.shape)], x.axes)
+            for x, position in zip(results, self._buffers.result_positions, strict=True)
+            if position >= len(graph.arguments)
+        ]
 
     def __call__(self, *arrays: Any) -> Any:
         return self._call(arrays, specs_of(self._graph, arrays))
@@ -162,16 +177,27 @@ class Executable:
         """Times each launch of a call with these arrays."""
         values, every = self._checked_call(arrays, specs_of(self._graph, arrays))
 
+        sizes = self._plan.spec.sizes_in(values)
+        parts: dict[int, CompiledPlan] = {}  # by their first launches
+
         def execute(run: RunPlan) -> None:
-            for _ in self._replay(self._steps, lambda at: run(self._plans[at])):
-                pass
+            for stretch in stretches(self._plan.outline, sizes, _is_set):
+                if stretch[0] not in parts:
+                    parts[stretch[0]] = self._plan.part(stretch)
+                run(parts[stretch[0]])
 
         with self._lock:
-            self._buffers.grow(dict(zip(self._graph.sizes, values, strict=True)))
+            self._buffers.grow(sizes)
             return profile_call(self._device, self._math, values, every, execute)
 
     def _call(self, arrays: Sequence[object], given: Sequence[ArraySpec]) -> Any:
-        results = dispatch(self, *self._checked_call(arrays, given))
+        values, every = self._checked_call(arrays, given)
+        results = dispatch(self, values, every)
+        if self._buffers.changed_arguments:
+            positions = (at for at, array in enumerate(every) if array.is_written)
+            written = dict(zip(positions, results, strict=True))
+            pairs = zip(self._buffers.result_positions, self._axes, strict=True)
+            results = [_with_axes(written[position], axes) for position, axes in pairs]
         return trees.unflatten_tree(self._graph.results, results)
 
     def _checked_call(
@@ -183,7 +209,9 @@ class Executable:
             CallArray(argument.name, array, spec.dtype, spec.shape)
             for argument, array, spec in zip(graph.arguments, arrays, given, strict=True)
         ]
-        for dtype, dims, axes in self._results:
+        for position in self._buffers.changed_arguments:
+            every[position] = every[position]._replace(is_written=True)
+        for dtype, dims, axes in self._fresh:
             shape = tuple(dim.evaluate(sizes) for dim in dims)
             every.append(CallArray("", None, dtype, shape, is_written=True, axes=axes))
         return [sizes[size] for size in graph.sizes], every
@@ -191,25 +219,17 @@ class Executable:
     def _run(self, values: Values, buffers: Buffers) -> Iterator[None]:
         with self._lock:
             self._buffers.grow(dict(zip(self._graph.sizes, values, strict=True)))
-            yield from self._replay(self._steps, lambda at: self._recorded[at].run(values, buffers))
-
-    def _replay(
-        self, steps: Sequence[int | _HostLoop], run: Callable[[int], None]
-    ) -> Iterator[None]:
-        """Goes through the steps, and gives `run` the position of each plan that is due."""
-        for step in steps:
-            if isinstance(step, int):
-                run(step)
-                continue
-            while _is_set(step.flag):
-                yield
-                yield from self._replay(step.body, run)
+            yield from self._recording.run_with_pauses(values, buffers)
 
     def _enqueue(self, values: Values, buffers: Buffers, stream: ForeignStream) -> None:
         needed = self._buffers.bytes_at(dict(zip(self._graph.sizes, values, strict=True)))
         temporaries = {buffer: stream.allocate(size) for buffer, size in needed}
-        for plan in self._plans:
-            plan.enqueue(values, buffers, stream, temporaries)
+        self._plan.enqueue(values, buffers, stream, temporaries)
+
+
+def _with_axes(result: object, axes: tuple[str, ...]) -> object:
+    """A result under its own axes, which a donated tensor need not have had."""
+    return Tensor(result._storage, axes) if isinstance(result, Tensor) else result
 
 
 def _is_set(flag: _native.Buffer) -> bool:

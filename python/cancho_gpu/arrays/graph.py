@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from cancho_gpu.arrays.lengths import Lengths, volume
@@ -21,6 +21,9 @@ from cancho_gpu.ir.packed_array import Packed
 from cancho_gpu.ir.tile import Precondition
 from cancho_gpu.ir.types import BF16, BOOL, F32, F64, I32, DType, HostArray
 from cancho_gpu.runtime.tensors.dlpack import element_type
+
+COMBINERS = ("set", "add", "min", "max", "multiply")  # what a scatter can do with an update
+_WHOLES = ("call", "loop", "scan", "switch", "branches")  # these are read through `result`s
 
 next_serial = itertools.count().__next__
 
@@ -39,9 +42,7 @@ class Node:
     op: str  # a key of `RULES`
     operands: tuple[Node, ...]
     attrs: Mapping[str, Any]  # the keyword arguments of its rule
-    types: tuple[
-        ValueType, ...
-    ]  # several only for a call or a loop, which are read through `result`s
+    types: tuple[ValueType, ...]  # one, unless it is read through `result`s
     preconditions: tuple[Precondition, ...] = ()  # what each call must check of its run-time sizes
     loops: frozenset[int] = frozenset()  # the ids of the loops whose carries it depends on
     origin: Origin | None = None
@@ -84,19 +85,34 @@ def make(
         *(Precondition("no length is negative", length) for length in lengths),
     ]
     for need in preconditions:
-        _require(need.slack.interval[1] >= 0, f"it must be that {need.text}")
-    _require(all(n.interval[0] <= SIZE_MAX for n in lengths), f"a length is at most {SIZE_MAX}")
-    _require(
-        op == "result" or all(o.op not in ("call", "loop") for o in operands),
-        "a whole call is no array",
+        require(need.slack.interval[1] >= 0, f"it must be that {need.text}")
+    require(all(n.interval[0] <= SIZE_MAX for n in lengths), f"a length is at most {SIZE_MAX}")
+    require(
+        op == "result" or all(o.op not in _WHOLES for o in operands), "a whole call is no array"
     )
+    unproved = tuple(dict.fromkeys(need for need in preconditions if need.slack.interval[0] < 0))
+    return Node(
+        op, operands, attrs, tuple(types), unproved, _loops_of(op, operands, attrs), users_line()
+    )
+
+
+def with_operands(node: Node, operands: Sequence[Node], changes: Mapping[str, Any]) -> Node:
+    """A new node like `node`, over other operands of the same types, with `changes` to `attrs`."""
+    attrs = {**node.attrs, **changes}
+    loops = _loops_of(node.op, operands, attrs)
+    return replace(node, operands=tuple(operands), attrs=attrs, loops=loops)
+
+
+def _loops_of(op: str, operands: Sequence[Node], attrs: Mapping[str, Any]) -> frozenset[int]:
     loops = frozenset[int]().union(*(operand.loops for operand in operands))
     if op == "carry":
-        loops |= {attrs["loop"]}
-    elif op == "loop":
-        loops -= {attrs["loop"]}
-    unproved = tuple(dict.fromkeys(need for need in preconditions if need.slack.interval[0] < 0))
-    return Node(op, operands, attrs, tuple(types), unproved, loops, users_line())
+        return loops | {attrs["loop"]}
+    return loops - {attrs["loop"]} if op == "loop" else loops
+
+
+def zeros(kind: ValueType) -> Node:
+    zero = make("number", value=0.0 if kind.dtype.is_float else 0, dtype=kind.dtype)
+    return make("view", zero, shape=kind.shape, steps=(), starts=())
 
 
 def topological_order(
@@ -120,7 +136,7 @@ def rule(function: Rule) -> Rule:
     return function
 
 
-def _require(condition: object, message: str, rule: str = "shape") -> None:
+def require(condition: object, message: str, rule: str = "shape") -> None:
     if not condition:
         raise Refusal(rule, message)
 
@@ -144,14 +160,14 @@ def _number(*, value: float, dtype: DType) -> ValueType:
     fits = (
         isinstance(value, float) if dtype.is_float else type(value) is int and low <= value <= high
     )
-    _require(fits, f"{value!r:.40} is not a value of {dtype}", "type")
+    require(fits, f"{value!r:.40} is not a value of {dtype}", "type")
     return ValueType(dtype, ())
 
 
 @rule
 def _length(*, value: Index) -> ValueType:
     """A length, which may be known only at run time, as an i32 number."""
-    _require(isinstance(value, Index), "a length is a whole number")
+    require(isinstance(value, Index), "a length is a whole number")
     return ValueType(I32, ())
 
 
@@ -165,24 +181,24 @@ def _map(*operands: Node, function: str, dtype: DType | None = None) -> ValueTyp
     """An elementwise operation of the language, or `copy`. An operand of rank 0 broadcasts."""
     shape = max((operand.shape for operand in operands), key=len)
     last = operands[-1].dtype
-    _require(all(operand.shape in (shape, ()) for operand in operands), "the shapes differ")
+    require(all(operand.shape in (shape, ()) for operand in operands), "the shapes differ")
     if function in ("cast", "bitcast", "copy"):
         dtype = dtype or last
         if function == "bitcast":
             fits = dtype.size == last.size and BOOL not in (dtype, last)
         else:
             fits = function == "cast" or dtype is last
-        _require(len(operands) == 1 and fits, f"{last} cannot be read as {dtype}", "type")
+        require(len(operands) == 1 and fits, f"{last} cannot be read as {dtype}", "type")
         return ValueType(dtype, shape)
     if function == "where":
         test, a, _ = operands
-        _require(
+        require(
             test.dtype is BOOL and a.dtype is last, "a choice needs bool, and two alike", "type"
         )
         return ValueType(last, shape)
     op = ELEMENTWISE[function]
-    _require(len(operands) == op.arity and operands[0].dtype is last, "the types differ", "type")
-    _require(
+    require(len(operands) == op.arity and operands[0].dtype is last, "the types differ", "type")
+    require(
         op.takes.admits(F32 if last is BF16 else last), f"it takes {op.takes}, not {last}", "type"
     )
     return ValueType(BOOL if op.compares else last, shape)
@@ -199,8 +215,8 @@ def _view(
     """A strided view: element `at` is x's `starts + steps · at`, or `fill` if that is outside."""
     has_ranks = len(steps) == len(starts) == len(x.shape)
     is_matrix = all(len(row) == len(shape) and all(type(n) is int for n in row) for row in steps)
-    _require(has_ranks and is_matrix, "the ranks differ")
-    _require(
+    require(has_ranks and is_matrix, "the ranks differ")
+    require(
         [f.types[0] for f in fill] in ([], [(x.dtype, ())]), "the padding is one value of x's type"
     )
     return ValueType(x.dtype, shape)
@@ -208,7 +224,7 @@ def _view(
 
 @rule
 def _reshape(x: Node, *, shape: Lengths) -> ValueType:
-    _require(
+    require(
         not (gap := volume(shape) - volume(x.shape)).is_constant or gap == 0, "the sizes differ"
     )
     return ValueType(x.dtype, shape)
@@ -228,20 +244,18 @@ def _reduce(*operands: Node, count: int, inits: Sequence[float], which: int) -> 
     """
     arrays, bodies = operands[: len(inits)], operands[len(inits) :]
     shape = arrays[0].shape
-    _require(0 < count <= len(shape), "there are not so many axes")
+    require(0 < count <= len(shape), "there are not so many axes")
     for array, body, init in zip(arrays, bodies, inits, strict=True):
-        _require(array.shape == shape, "the shapes differ")
-        _require(
-            body.types[0] == (array.dtype, ()), f"the body must give one {array.dtype}", "type"
-        )
+        require(array.shape == shape, "the shapes differ")
+        require(body.types[0] == (array.dtype, ()), f"the body must give one {array.dtype}", "type")
         _number(value=init, dtype=array.dtype)
     for node in topological_order(bodies, lambda node: node.operands):
-        _require(
+        require(
             node.op in ("map", "number", "parameter", "marked", "site"),
             "a body may use only its arguments and numbers",
         )
         if node.op == "parameter":
-            _require(
+            require(
                 node.dtype is (arrays * 2)[node.attrs["position"]].dtype, "the types differ", "type"
             )
     return ValueType(arrays[which].dtype, shape[:-count])
@@ -250,11 +264,9 @@ def _reduce(*operands: Node, count: int, inits: Sequence[float], which: int) -> 
 @rule
 def _dot(a: Node, b: Node, *, batch: int, depth: int) -> ValueType:
     """A batched product. Each operand has `batch` shared axes first and `depth` summed last."""
-    _require(a.dtype.is_float and b.dtype.is_float, "a product is of floats", "type")
-    _require(
-        batch >= 0 and 0 < depth <= min(len(a.shape), len(b.shape)) - batch, "the ranks differ"
-    )
-    _require(
+    require(a.dtype.is_float and b.dtype.is_float, "a product is of floats", "type")
+    require(batch >= 0 and 0 < depth <= min(len(a.shape), len(b.shape)) - batch, "the ranks differ")
+    require(
         a.shape[:batch] + a.shape[-depth:] == b.shape[:batch] + b.shape[-depth:],
         "the shapes differ",
     )
@@ -277,15 +289,47 @@ def _gather(
     `indices[i]` adds its value on axis `picked[i]`, clamped to fit. `places[i]` has the result's
     axis for each axis of `indices[i]`.
     """
-    _require(
-        len(along) == len(x.shape) and set(along) <= {None, *range(len(shape))}, "the ranks differ"
-    )
-    for array, axis, place in zip(indices, picked, places, strict=True):
-        _require(
-            array.dtype is I32 and x.shape[axis] != 0, "nothing can be picked from an empty axis"
-        )
-        _require(array.shape == tuple(shape[at] for at in place), "the shapes differ")
+    _require_places(x, indices, shape, along, picked, places)
+    require(all(x.shape[axis] != 0 for axis in picked), "nothing can be picked from an empty axis")
     return ValueType(x.dtype, shape)
+
+
+@rule
+def _scatter(
+    x: Node,
+    updates: Node,
+    *indices: Node,
+    along: Sequence[int | None],
+    picked: Sequence[int],
+    places: Sequence[Sequence[int]],
+    combine: str,
+    clamps: bool,
+) -> ValueType:
+    """x, with each update combined into the element that a `gather` of its shape would read.
+
+    The updates apply in row-major order. Unless it `clamps`, one is dropped where the `gather`
+    would have had to clamp an index.
+    """
+    _require_places(x, indices, updates.shape, along, picked, places)
+    require(updates.dtype is x.dtype, "the types differ", "type")
+    require(combine in COMBINERS, f"there is no way to combine called {combine!r:.40}", "usage")
+    require(x.dtype is not BOOL or combine == "set", f"`{combine}` takes numbers, not bool", "type")
+    return x.types[0]
+
+
+def _require_places(
+    x: Node,
+    indices: Sequence[Node],
+    shape: Lengths,
+    along: Sequence[int | None],
+    picked: Sequence[int],
+    places: Sequence[Sequence[int]],
+) -> None:
+    has_ranks = len(along) == len(x.shape) and set(along) <= {None, *range(len(shape))}
+    require(has_ranks and set(picked) <= set(range(len(x.shape))), "the ranks differ")
+    for array, _, place in zip(indices, picked, places, strict=True):
+        require(array.dtype is I32, "indices are i32", "type")
+        require(array.shape == tuple(shape[at] for at in place), "the shapes differ")
 
 
 @rule
@@ -302,18 +346,18 @@ def _loop(*operands: Node, loop: int) -> list[ValueType]:
     """
     initial, carries, nexts = loop_operands(operands)
     for start, carry, following in zip(initial, carries, nexts, strict=True):
-        _require(carry.op == "carry" and carry.attrs["loop"] == loop not in start.loops, "no carry")
-        _require(
+        require(carry.op == "carry" and carry.attrs["loop"] == loop not in start.loops, "no carry")
+        require(
             start.types == carry.types == following.types, "a loop must keep its types", "carry"
         )
-    _require(carries[0].types[0] == (BOOL, ()), "a loop's condition is one bool", "type")
+    require(carries[0].types[0] == (BOOL, ()), "a loop's condition is one bool", "type")
     return [carry.types[0] for carry in carries]
 
 
 @rule
 def _result(whole: Node, *, which: int) -> ValueType:
-    """Result number `which` of a call or a loop."""
-    _require(whole.op in ("call", "loop") and which >= 0, "only a call or a loop has results")
+    """Result number `which` of a call, a loop or a switch."""
+    require(whole.op in _WHOLES and which >= 0, "only a call, a loop or a switch has results")
     return whole.types[which]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 from cancho_gpu.arrays import trees
@@ -32,6 +32,7 @@ class _Options(NamedTuple):
     math: str = "exact"
     threads: int | None = None
     seconds: float | None = None
+    donated: tuple[str, ...] = ()  # parameters
 
 
 @overload
@@ -50,17 +51,22 @@ def jit(
     math: str = "exact",
     threads: int | None = None,
     seconds: float | None = None,
+    donate: str | Sequence[str] = (),
     axes: Mapping[str, str] | None = None,
     **named: str,
 ) -> Any:
     """Makes a function over arrays into fused kernels: `@cg.jit(x="batch? d", w="d")`.
 
     Keywords name the axes of the parameters, and `axes` those of any that is called like an option.
+    A call may overwrite the arrays of the parameters in `donate`, and give them back as results.
     """
     require_settings(math, seconds)
     declared = {name: parsed_axes(name, text) for name, text in {**(axes or {}), **named}.items()}
+    if not isinstance(donate, str | list | tuple):
+        raise Refusal("usage", f"`donate` takes the names of parameters, not {donate!r:.40}")
+    donated = donate.replace(",", " ").split() if isinstance(donate, str) else map(str, donate)
     decorate = functools.partial(
-        Jitted, declared=declared, options=_Options(device, math, threads, seconds)
+        Jitted, declared=declared, options=_Options(device, math, threads, seconds, (*donated,))
     )
     return decorate if function is None else decorate(function)
 
@@ -102,7 +108,7 @@ class Jitted:
         self._function, self._declared, self._options = function, declared, options
         self._signature = inspect.signature(function)
         self._name = getattr(function, "__name__", "program")
-        if unknown := declared.keys() - self._signature.parameters.keys():
+        if unknown := {*declared, *options.donated} - self._signature.parameters.keys():
             name = min(unknown)
             message = f"`{self._name}` has no parameter `{name}`"
             raise Refusal("usage", message, notes=suggestion(name, self._signature.parameters))
@@ -141,7 +147,7 @@ class Jitted:
         self, args: Any, keywords: Any
     ) -> tuple[Executable, list[object], list[ArraySpec]]:
         program, arrays, given = self._recorded(args, keywords)
-        name, math, threads, seconds = self._options
+        name, math, threads, seconds, _ = self._options
         device = device_of(arrays, given)
         if not device or threads or name not in (None, device.name):
             device = open_device(name or (device.name if device else "cpu"), threads)
@@ -171,6 +177,7 @@ class Jitted:
         """The program for a call, traced if it is new; and the call's arrays and their specs."""
         bound = self._signature.bind(*args, **keywords)
         key, arrays, found = [trees.structure(bound.arguments)], [], []
+        donated = []
         for name, tree in bound.arguments.items():
             for number, leaf in enumerate(leaves := trees.leaves(tree)):
                 if not isinstance(leaf, Array) and (given := describe(leaf)):
@@ -181,6 +188,7 @@ class Jitted:
                         if a.name not in self._dynamic
                     ]
                     key.append((given.dtype, axes, len(given.shape), *fixed))
+                    donated += [len(arrays)] if name in self._options.donated else []
                     arrays.append(leaf)
                     found.append((f"{name}{number}" if leaves[1:] else name, axes, given))
                 elif self._declared.get(name) and leaf is not None:
@@ -195,7 +203,7 @@ class Jitted:
                     lambda x: next(standing) if id(x) in ids else x, bound.arguments
                 )
                 run = functools.partial(self._function, *bound.args, **bound.kwargs)
-                program = Recorded(record(self._name, arguments, run))
+                program = Recorded(record(self._name, arguments, run, tuple(donated)))
             self._recordings[tuple(key)] = self._latest = program
             if len(self._recordings) > _KEPT:
                 del self._recordings[next(iter(self._recordings))]

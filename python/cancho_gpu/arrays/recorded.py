@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from cancho_gpu.arrays import saving
-from cancho_gpu.arrays.compile.stages import Stages, stages_in
+from cancho_gpu.arrays.compile.stages import Stages
+from cancho_gpu.arrays.compile.steps import stages_in
 from cancho_gpu.arrays.executable import Executable, specs_of
 from cancho_gpu.arrays.tracing import Graph
 from cancho_gpu.diagnostics import Refusal, Source
@@ -42,7 +43,7 @@ class Recorded:
 
     def _staged(self, target: Target) -> Stages:
         if target not in self._stages:
-            self._stages[target] = Stages(self._graph.outputs, target)
+            self._stages[target] = Stages(self._graph.outputs, target, self._graph.donated_inputs)
         return self._stages[target]
 
     def _on(self, device: Device, math: str, seconds: float | None = None) -> Executable:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cancho_gpu.arrays.array import Array
+from cancho_gpu.arrays.bodies import Body
 from cancho_gpu.arrays.graph import RULES, Node, make
 from cancho_gpu.arrays.lengths import AxisSize, in_sizes, times
 from cancho_gpu.arrays.tracing import Argument, Graph
@@ -23,7 +24,29 @@ from cancho_gpu.ir.types import DTYPES, DType
 from cancho_gpu.runtime.tensors.dlpack import element_type
 from cancho_gpu.runtime.tensors.tensor import axis_names
 
-FORMAT_VERSION = 2  # it adds a call's `linkage` to format 1
+FORMAT_VERSION = 3
+
+# The primitives of format 1, with their attributes. Format 2 adds a call's `linkage`, and some
+# functions of a map. Anything else needs format 3.
+_IN_FORMAT_1 = {
+    "input": "position dtype shape",
+    "constant": "values device",
+    "number": "value dtype",
+    "length": "value",
+    "iota": "length",
+    "map": "function dtype",
+    "view": "shape steps starts",
+    "reshape": "shape",
+    "parameter": "position dtype",
+    "reduce": "count inits which",
+    "dot": "batch depth",
+    "gather": "shape along picked places",
+    "carry": "loop dtype shape",
+    "loop": "loop",
+    "result": "which",
+    "call": "text constants words",
+}
+_FUNCTIONS_OF_FORMAT_2 = ("mulhi", "exp2", "log2", "expm1", "log1p", "pow", "fma")
 
 _MAGIC = b"cancho-gpu-program "
 
@@ -40,6 +63,11 @@ def to_bytes(graph: Graph) -> bytes:
             return {"length": _encode_length(in_sizes(value))}
         if isinstance(value, Array):
             return {"node": numbers[value._node], "axes": value.axes}
+        if isinstance(value, Body):
+            parameters, results = (
+                [numbers[n] for n in x] for x in (value.parameters, value.results)
+            )
+            return {"parameters": parameters, "results": results}
         if isinstance(value, Packed):
             return {"packed": value.dtype, "shape": value.shape, "parts": encode(value._parts)}
         if isinstance(value, np.ndarray):
@@ -74,10 +102,20 @@ def to_bytes(graph: Graph) -> bytes:
         "arguments": graph.arguments,
         "results": graph.results,
     }
+    if graph.donated:
+        parts["donated"] = graph.donated
     header = json.dumps({key: encode(part) for key, part in parts.items()}, separators=(",", ":"))
-    version = 2 if any("linkage" in node.attrs for node in graph.nodes) else 1
+    version = 3 if graph.donated else max(map(_first_format_with, graph.nodes), default=1)
     body = b"%s%d\n%s\n%s" % (_MAGIC, version, header.encode(), data)
     return body + zlib.crc32(body).to_bytes(4, "little")
+
+
+def _first_format_with(node: Node) -> int:
+    if node.op not in _IN_FORMAT_1:
+        return 3
+    if added := node.attrs.keys() - _IN_FORMAT_1[node.op].split():
+        return 2 if added == {"linkage"} else 3
+    return 2 if node.attrs.get("function") in _FUNCTIONS_OF_FORMAT_2 else 1
 
 
 def _encode_length(length: Index) -> list[Any]:
@@ -148,7 +186,10 @@ class _Reader:
             is_plain = all(n.is_constant or isinstance(n.atom, AxisSize) for n in node.shape)
             if not is_plain or (node.op, node.attrs["position"]) != ("input", position):
                 raise Refusal("program", f"argument {position} is no input")
-        graph = Graph(str(header["name"]), arguments, self._decode(header["results"]))
+        donated = self._decode(header.get("donated", []))
+        if not all(type(at) is int and 0 <= at < len(arguments) for at in donated):
+            raise Refusal("program", "what is donated is no argument")
+        graph = Graph(str(header["name"]), arguments, self._decode(header["results"]), donated)
         if {*self._sizes.values()} - {*graph.sizes}:
             raise Refusal("program", "a length belongs to no argument")
         return graph
@@ -161,6 +202,8 @@ class _Reader:
                 return self._decode_length(terms)
             case {"node": int(number), "axes": axes} if len(axes) == len(self._nodes[number].shape):
                 return Array(self._nodes[number], axis_names(axes))
+            case {"parameters": parameters, "results": results}:
+                return Body(*([self._nodes[n] for n in each] for each in (parameters, results)))
             case {"packed": name, "shape": shape, "parts": parts}:
                 return _packed(name, shape, self._decode(parts))
             case {"array": name, "shape": shape, "at": int(at)}:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from cancho_gpu.arrays import trees
 from cancho_gpu.arrays.array import Array, as_array, captured
+from cancho_gpu.arrays.bodies import with_inner_nodes
 from cancho_gpu.arrays.derivatives import nodes_in, with_nodes
 from cancho_gpu.arrays.graph import Node, make, topological_order
 from cancho_gpu.arrays.lengths import AxisSize, in_sizes
@@ -48,6 +49,7 @@ class Graph:
     name: str
     arguments: Sequence[Argument]
     results: Any  # a tree of arrays
+    donated: tuple[int, ...] = ()  # the positions of the arguments that a call may overwrite
 
     def __post_init__(self) -> None:
         inputs = [each.array for each in self.arguments]
@@ -58,7 +60,7 @@ class Graph:
         for array in outputs:
             axis_names(array.axes)
         outside_bodies = topological_order(self.outputs, lambda node: node.arrays)
-        leaks_parameter = any(node.op == "parameter" for node in outside_bodies)
+        leaks_parameter = any(node.op in ("parameter", "argument") for node in outside_bodies)
         if leaks_parameter or any(node.loops for node in self.outputs):
             raise Refusal("usage", "a value from within a loop or a reduction is used outside it")
         used = {node for node in self.nodes if node.op == "input"}
@@ -77,9 +79,15 @@ class Graph:
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        """Every node, each after its operands."""
+        """Every node, each after its operands and the nodes of its bodies."""
         inputs = [argument.array._node for argument in self.arguments]
-        return topological_order(inputs + self.outputs, lambda node: node.operands)
+        return with_inner_nodes(inputs + self.outputs)
+
+    @property
+    def donated_inputs(self) -> list[Node]:
+        """The donated arguments, but for those of rank 0: NumPy's scalars cannot change."""
+        nodes = (self.arguments[position].array._node for position in self.donated)
+        return [node for node in nodes if node.shape]
 
     @functools.cached_property
     def sizes(self) -> list[AxisSize]:
@@ -159,7 +167,9 @@ def _length(axis: Axis, found: int, sizes: Mapping[str, Index]) -> Index:
     return sizes.get(axis.name, index(found)) if axis.length is None else index(axis.length)
 
 
-def record(name: str, arguments: Sequence[Argument], run: Callable[[], Any]) -> Graph:
+def record(
+    name: str, arguments: Sequence[Argument], run: Callable[[], Any], donated: tuple[int, ...] = ()
+) -> Graph:
     """Traces `run`, which calls the user's function on the arrays of `arguments`."""
     token = captured.set({})
     try:
@@ -168,7 +178,9 @@ def record(name: str, arguments: Sequence[Argument], run: Callable[[], Any]) -> 
             if any(leaf is None for leaf in trees.leaves(results)):
                 raise Refusal("usage", f"`{name}` must return arrays, not None")
             results = trees.tree_map(as_array, results)
-            return Graph(name, arguments, with_nodes(results, without_marks(nodes_in(results))))
+            return Graph(
+                name, arguments, with_nodes(results, without_marks(nodes_in(results))), donated
+            )
     finally:
         captured.reset(token)
 

@@ -7,8 +7,9 @@ on a device here, or written to a bundle by `bundles.writer`; `tuning.variants` 
 from __future__ import annotations
 
 import functools
+import itertools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -28,8 +29,19 @@ from cancho_gpu.runtime.arguments import encoded
 from cancho_gpu.runtime.devices.cpu import Cpu
 from cancho_gpu.runtime.devices.device import Device, DeviceArray
 from cancho_gpu.runtime.devices.formulas import HighWord, formula, words_of
+from cancho_gpu.runtime.regions import (
+    Counted,
+    Flagged,
+    Outline,
+    Region,
+    flattened,
+    outline_of,
+    stretches,
+)
 
 T = TypeVar("T")
+
+_SECONDS_BETWEEN_PAUSES = 0.05
 
 Parameter = Var | Real  # a run-time value of a plan: a size, or another number
 Value = IndexLike | Real | float  # a launch's run-time value: a number, or over the parameters
@@ -70,6 +82,7 @@ class Launch:
     tuning_note: str = ""  # which tuned schedule `function` has, if it has one
     is_pinned: bool = False  # its caller chose its tiles, so no tuned schedule may replace them
     device: Device | None = None  # in a split model's step, where it runs if not on the first
+    regions: tuple[Region, ...] = ()  # the loops and branches that it is in, outermost first
 
     def __post_init__(self) -> None:
         for tensor, operand in zip(self.function.tensors, self.operands, strict=True):
@@ -203,6 +216,15 @@ class PlanSpec:
         operands = (operand for launch in self.launches for operand in launch.operands)
         return list(dict.fromkeys(x for x in operands if isinstance(x, Temporary)))
 
+    @property
+    def outline(self) -> Outline:
+        return outline_of({at: launch.regions for at, launch in enumerate(self.launches)})
+
+    @property
+    def reads_flags(self) -> bool:
+        """Whether the host must wait for a result to know which launch is next."""
+        return any(isinstance(x, Flagged) for launch in self.launches for x in launch.regions)
+
     def sizes_in(self, words: Sequence[int]) -> dict[Var, int]:
         """The parameters that are sizes, from the words of all."""
         pairs = zip(words_of(self.parameters), words, strict=True)
@@ -214,7 +236,7 @@ class PlanSpec:
         for launch in self.launches:
             if plan := without_add_stores(launch.function, math, threads):
                 parts = _inlined(plan, plan.calls, launch.operands, launch.values)
-                launches += [replace(part, guard=launch.guard) for part in parts]
+                launches += [replace(x, guard=launch.guard, regions=launch.regions) for x in parts]
             else:
                 launches.append(launch)
         return replace(self, launches=launches)
@@ -245,7 +267,7 @@ class CompiledPlan:
     ) -> None:
         self.spec, self.device = spec, device
         self.pipelines = [pipelines[launch.code_key(device)] for launch in spec.launches]
-        self.temporaries = spec.temporaries
+        self.temporaries, self.outline = spec.temporaries, spec.outline
         self.formulas = [
             (
                 [formula(value, spec.parameters) for value in launch.dyn_values],
@@ -254,6 +276,13 @@ class CompiledPlan:
             for launch in spec.launches
         ]
         self._idle: list[Recording] = []
+
+    def part(self, positions: Sequence[int]) -> CompiledPlan:
+        """The plan of some of its launches, which runs each once."""
+        launches = [replace(self.spec.launches[at], regions=()) for at in positions]
+        keys = (launch.code_key(self.device) for launch in launches)
+        pipelines = dict(zip(keys, (self.pipelines[at] for at in positions), strict=True))
+        return CompiledPlan(replace(self.spec, launches=launches), self.device, pipelines)
 
     def record(self) -> _native.Plan:
         """The native plan. Its `run` takes the parameters' words, and the caller's buffers.
@@ -307,7 +336,9 @@ class CompiledPlan:
                 return substitutes.get(operand.buffer, operand.buffer)
             return buffers[operand] if isinstance(operand, int) else temporaries[operand]
 
-        for launch, pipeline in zip(self.spec.launches, self.pipelines, strict=True):
+        assert not self.spec.reads_flags
+        for at in itertools.chain.from_iterable(stretches(self.outline, given, bool)):
+            launch, pipeline = self.spec.launches[at], self.pipelines[at]
             if launch.guard is not None and launch.guard.evaluate(given) < 0:
                 continue
             memory = [buffer(operand) for operand in launch.operands]
@@ -326,7 +357,7 @@ class Recording:
     def __init__(self, plan: CompiledPlan, buffers: Sequence[_native.Buffer] | None = None) -> None:
         self._plan, self._buffers = plan, buffers
         self._temporaries = {each: plan.device.native.allocate(0) for each in plan.temporaries}
-        self.native = self._record(range(len(plan.pipelines)))
+        self.native = self._record(flattened(plan.outline))
 
     def buffer(self, operand: PlanOperand) -> _native.Buffer:
         if isinstance(operand, int):
@@ -334,15 +365,22 @@ class Recording:
             return self._buffers[operand]
         return operand.buffer if isinstance(operand, DeviceArray) else self._temporaries[operand]
 
-    def _record(self, positions: Iterable[int]) -> _native.Plan:
+    def _record(self, steps: Iterable[int | Region | None]) -> _native.Plan:
         plan = self._plan
         native = _native.Plan(plan.device.native, len(words_of(plan.spec.parameters)))
-        for at in positions:
-            operands = [
-                x if isinstance(x, int) and self._buffers is None else self.buffer(x)
-                for x in plan.spec.launches[at].operands
-            ]
-            native.add(plan.pipelines[at], operands, *plan.formulas[at])
+        for step in steps:
+            if step is None:
+                native.end()
+            elif isinstance(step, Counted):
+                native.begin_repeat(formula(step.count, plan.spec.parameters))
+            elif isinstance(step, Flagged):
+                (native.begin_if if step.kind == "if" else native.begin_while)(step.flag)
+            else:
+                operands = [
+                    x if isinstance(x, int) and self._buffers is None else self.buffer(x)
+                    for x in plan.spec.launches[step].operands
+                ]
+                native.add(plan.pipelines[step], operands, *plan.formulas[step])
         return native
 
     def one_by_one(self) -> list[_native.Plan]:
@@ -366,6 +404,15 @@ class Recording:
     def run(self, parameters: Sequence[int], buffers: Sequence[_native.Buffer]) -> None:
         self.reserve(parameters)
         self.native.run(parameters, buffers)
+
+    def run_with_pauses(
+        self, parameters: Sequence[int], buffers: Sequence[_native.Buffer]
+    ) -> Iterator[None]:
+        """Runs, and yields now and then from a long loop, so that it can be given up there."""
+        self.reserve(parameters)
+        progress = _native.Progress()
+        while not self.native.advance(progress, _SECONDS_BETWEEN_PAUSES, parameters, buffers):
+            yield
 
 
 def compile_plans(

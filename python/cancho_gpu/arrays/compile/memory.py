@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from cancho_gpu.arrays.compile.stages import Materialized, Repeat, Stage
+from cancho_gpu.arrays.compile.steps import Branches, Materialized, Stage, Step, flags_of
 from cancho_gpu.arrays.lengths import in_sizes
 from cancho_gpu.ir.index import Index, product
 
@@ -14,7 +14,7 @@ def size_in_bytes(array: Materialized) -> Index:
 
 
 def shared_buffers(
-    steps: Sequence[Stage | Repeat], results: Collection[Materialized]
+    steps: Sequence[Step], results: Collection[Materialized]
 ) -> list[list[Materialized]]:
     """Groups the temporary arrays into buffers: each takes the free one nearest its size."""
     lives: dict[Materialized, list[int]] = {}
@@ -35,7 +35,7 @@ def shared_buffers(
 
 
 def _record_lifetimes(
-    steps: Sequence[Stage | Repeat], lives: dict[Materialized, list[int]], time: int
+    steps: Sequence[Step], lives: dict[Materialized, list[int]], time: int
 ) -> int:
     """Records in `lives` the first and last launch that uses each array. Returns the end time."""
     for step in steps:
@@ -45,7 +45,12 @@ def _record_lifetimes(
                 lives.setdefault(array, [time, time])[1] = time
             continue
         start = time
-        time = _record_lifetimes(step.steps, lives, time)
+        for block in step.arms if isinstance(step, Branches) else [step.steps]:
+            time = _record_lifetimes(block, lives, time)
+        for flag in flags_of(step):
+            lives[flag][1] = time
+        if isinstance(step, Branches):
+            continue
         for life in lives.values():
             if life[0] <= start < life[1]:  # the next iteration reads it again
                 life[1] = max(life[1], time)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from cancho_gpu.arrays.compile.coalescing import coalesced
+from cancho_gpu.arrays.compile.inlining import inlined
 from cancho_gpu.arrays.compile.kernel import Fused, fuse
+from cancho_gpu.arrays.compile.steps import Branches, Materialized, Repeat, Stage, Step
 from cancho_gpu.arrays.compile.tiling import NeedsMaterializing
-from cancho_gpu.arrays.graph import Node, ValueType, loop_operands, make, topological_order
-from cancho_gpu.arrays.kernel_files import Constants, Linkage, entry_of
-from cancho_gpu.ir.index import Index
+from cancho_gpu.arrays.graph import Node, loop_operands, make, topological_order, zeros
+from cancho_gpu.arrays.kernel_files import Linkage, entry_of
+from cancho_gpu.ir.packed_array import Packed
 from cancho_gpu.ir.targets import Target
 from cancho_gpu.ir.tile_plan import Entry
 from cancho_gpu.launches import filled_tensors
@@ -18,43 +21,6 @@ from cancho_gpu.launches import filled_tensors
 _GIVEN = ("input", "constant", "carry", "result")
 _DEEPEST = 64  # operations in a chain within one kernel
 _MAX_TENSORS = 28  # Metal binds few more
-
-
-@dataclass(frozen=True)
-class Materialized:
-    """An array in memory. `key` is the node that it is, or a call and one of its results."""
-
-    key: Hashable
-    kind: ValueType
-
-    @property
-    def op(self) -> str:
-        return self.key.op if isinstance(self.key, Node) else "call"
-
-
-@dataclass(frozen=True)
-class Stage:
-    """One kernel of the program, and the arrays that are its tensors."""
-
-    text: str
-    constants: Constants
-    function: Entry
-    arrays: Sequence[Materialized]
-    values: Sequence[Index | float]  # its run-time values, in declared order
-    linkage: Linkage = Linkage()  # noqa: RUF009 - it is a tuple
-
-
-@dataclass(frozen=True)
-class Repeat:
-    """A `while_loop`: its `steps` run for as long as the array `flag` is true."""
-
-    flag: Materialized
-    steps: Sequence[Stage | Repeat]
-
-
-def stages_in(steps: Sequence[Stage | Repeat]) -> Iterator[Stage]:
-    for step in steps:
-        yield from stages_in(step.steps) if isinstance(step, Repeat) else [step]
 
 
 def _copy(node: Node, loops: frozenset[int] | None = None) -> Node:
@@ -69,13 +35,15 @@ class Stages:
     `results`. Everything starts out fused, and a node is materialised only if some kernel needs it.
     """
 
-    def __init__(self, outputs: Sequence[Node], target: Target) -> None:
+    def __init__(
+        self, outputs: Sequence[Node], target: Target, donated: Collection[Node] = ()
+    ) -> None:
         self._target = target
         self._before: dict[Node, list[Node]] = {}  # what a call or a loop needs done
         self._moved: dict[Node, Materialized] = {}  # copies that are written in another's place
         self._stored: set[Node] = set()
         roots, self.results = list[Node](), list[Materialized]()
-        for node in outputs:
+        for node in inlined(outputs, target):
             if (array := self._array_of(node)).op in ("input", "constant") or array in self.results:
                 node = _copy(node)
             roots.append(_unshaped(node))
@@ -87,7 +55,8 @@ class Stages:
                 self._users.setdefault(source, set()).add(node)
         self._stored.update(roots)
         self._cut_long_chains()
-        self.steps = self._in_regions(self._merged(self._kernels()))
+        steps = self._in_regions(self._merged(self._kernels()))
+        self.steps, self.results = coalesced(steps, self.results, {*map(self._array_of, donated)})
 
     def _cut_long_chains(self) -> None:
         """Materialises nodes so that no kernel is too deep, or reads too many tensors."""
@@ -107,14 +76,15 @@ class Stages:
         node = _unshaped(node)
         if node.op == "result":
             whole, which = node.operands[0], node.attrs["which"]
-            if whole.op == "call":
+            if whole.op != "loop":
                 return Materialized((whole, which), node.types[0])
             node = loop_operands(whole.operands)[1][which]
         return self._moved.get(node) or Materialized(node, node.types[0])
 
     def _sources(self, node: Node) -> Sequence[Node]:
-        if node.op in ("call", "loop") and node not in self._before:
-            self._before[node] = (self._for_call if node.op == "call" else self._for_loop)(node)
+        needs = {"call": self._for_call, "loop": self._for_loop, "branches": self._for_branches}
+        if node.op in needs and node not in self._before:
+            self._before[node] = needs[node.op](node)
             self._stored.update(self._before[node])
         return self._before.get(node, node.arrays)
 
@@ -126,6 +96,18 @@ class Stages:
         self._moved |= zip(starts + returns, map(self._array_of, [*carries] * 2), strict=True)
         return starts + nexts + returns
 
+    def _for_branches(self, choice: Node) -> list[Node]:
+        regions = choice.attrs["regions"]
+        needed, values = (
+            list(choice.operands[: len(regions)]),
+            iter(choice.operands[len(regions) :]),
+        )
+        for region in regions:
+            for which, kind in enumerate(choice.types):
+                needed.append(_copy(next(values), choice.loops | {region}))
+                self._moved[needed[-1]] = Materialized((choice, which), kind)
+        return needed
+
     def _for_call(self, call: Node) -> list[Node]:
         function, operands, needed = self._function(call), iter(call.operands), []
         written, filled = [t for t in function.tensors if t.is_written], filled_tensors(function)
@@ -134,9 +116,7 @@ class Stages:
                 needed.append(_unshaped(next(operands)))
             elif tensor.is_given or tensor not in filled:
                 kind = call.types[which := written.index(tensor)]
-                needed.append(
-                    _copy(next(operands) if tensor.is_given else _zeros(kind), call.loops)
-                )
+                needed.append(_copy(next(operands) if tensor.is_given else zeros(kind), call.loops))
                 self._moved[needed[-1]] = Materialized((call, which), kind)
         return needed
 
@@ -156,6 +136,8 @@ class Stages:
                         kernels[node] = self._kernel(node)
             if count == len(self._stored):
                 folds = Counter(node for kernel in kernels.values() for node in kernel.folds)
+                for node, kernel in kernels.items():  # a loop would repeat one from outside it
+                    folds.update(fold for fold in kernel.folds if _region(fold) != _region(node))
                 if not (twice := [node for node in self._order if folds[node] > 1]):
                     return kernels
                 for node in twice:
@@ -198,29 +180,47 @@ class Stages:
         count = len({*first.tensors, *second.tensors})
         if not is_alike or count > _MAX_TENSORS // 2 or any(n in self._moved for n in nodes):
             return None
+        if self._is_copy(first) or self._is_copy(second):  # it may yet be removed
+            return None
         try:
             is_related = set(first.tensors) & set(second.tensors)
             return fuse(nodes, self._stored, self._target) if is_related else None
         except NeedsMaterializing:
             return None
 
-    def _in_regions(self, work: Sequence[Fused | Node]) -> list[Stage | Repeat]:
-        """The work as steps, each in the innermost loop that it depends on."""
-        regions: dict[int, list[Stage | Repeat]] = {-1: []}
+    def _is_copy(self, kernel: Fused) -> bool:
+        """Whether all that a kernel does is to copy an array that is in memory."""
+        (node, *others), source = kernel.results, _unshaped(kernel.tensors[0])
+        if others or node.attrs.get("function") != "copy":
+            return False
+        is_packed = isinstance(source.attrs.get("values"), Packed)
+        return source is _unshaped(node.operands[0]) and not is_packed
+
+    def _in_regions(self, work: Sequence[Fused | Node]) -> list[Step]:
+        """The work as steps, each in the innermost loop or branch that it belongs to."""
+        regions: dict[int, list[Step]] = {-1: []}
         for each in work:
-            step: Stage | Repeat
+            step: Step
             if isinstance(each, Fused):
-                function = entry_of(each.text, (), self._target)
-                arrays = [self._array_of(node) for node in each.tensors]
-                step = Stage(each.text, (), function, arrays, [size.index for size in each.sizes])
+                step = self._fused(each)
             elif each.op == "call":
                 step = self._call(each)
+            elif each.op == "branches":
+                arms = [regions.pop(region, []) for region in each.attrs["regions"]]
+                step = Branches([*map(self._array_of, each.operands[: len(arms)])], arms)
             else:
                 flag = self._array_of(loop_operands(each.operands)[1][0])
-                step = Repeat(flag, regions.pop(each.attrs["loop"]))
-            loops = (each.results[0] if isinstance(each, Fused) else each).loops
-            regions.setdefault(max(loops, default=-1), []).append(step)
+                step = Repeat(each.attrs.get("count", flag), regions.pop(each.attrs["loop"]))
+            region = _region(each.results[0] if isinstance(each, Fused) else each)
+            regions.setdefault(region, []).append(step)
         return regions[-1]
+
+    def _fused(self, kernel: Fused) -> Stage:
+        function = entry_of(kernel.text, (), self._target)
+        arrays = [self._array_of(node) for node in kernel.tensors]
+        sizes, results = [size.index for size in kernel.sizes], arrays[-len(kernel.results) :]
+        is_copy = self._is_copy(kernel)
+        return Stage(kernel.text, (), function, arrays, sizes, results, is_copy=is_copy)
 
     def _call(self, call: Node) -> Stage:
         function, operands = self._function(call), map(self._array_of, call.operands)
@@ -234,7 +234,15 @@ class Stages:
                 arrays.append(next(operands))
         attrs = call.attrs
         linkage = Linkage(*attrs.get("linkage", ()))
-        return Stage(attrs["text"], attrs["constants"], function, arrays, attrs["words"], linkage)
+        filled = {tensor for tensor in filled_tensors(function) if not tensor.is_given}
+        overwritten = [a for t, a in zip(function.tensors, arrays, strict=True) if t in filled]
+        text, constants, words = attrs["text"], attrs["constants"], attrs["words"]
+        return Stage(text, constants, function, arrays, words, overwritten, linkage)
+
+
+def _region(node: Node) -> int:
+    """The id of the innermost loop or branch that a node is in, or -1."""
+    return max(node.loops, default=-1)
 
 
 def _unshaped(node: Node) -> Node:
@@ -242,8 +250,3 @@ def _unshaped(node: Node) -> Node:
     while node.op == "reshape":
         node = node.operands[0]
     return node
-
-
-def _zeros(kind: ValueType) -> Node:
-    zero = make("number", value=0.0 if kind.dtype.is_float else 0, dtype=kind.dtype)
-    return make("view", zero, shape=kind.shape, steps=(), starts=())

@@ -2,26 +2,48 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cancho_gpu.arrays import trees
-from cancho_gpu.arrays.array import Array, Axes, Operand, as_array, with_axes
+from cancho_gpu.arrays import bodies, trees
+from cancho_gpu.arrays.array import Array, Axes, Operand, as_array, axis_name, is_number, with_axes
 from cancho_gpu.arrays.custom_call import call
 from cancho_gpu.arrays.graph import Node, make
 from cancho_gpu.arrays.kernel_files import Linkage
-from cancho_gpu.arrays.lengths import as_index
+from cancho_gpu.arrays.lengths import Length, as_index, shown
 from cancho_gpu.arrays.operations.elementwise import select
+from cancho_gpu.arrays.operations.indexing import as_indices
 from cancho_gpu.arrays.operations.shaping import fixed_int
 from cancho_gpu.diagnostics import Refusal
+from cancho_gpu.ir.index import maximum
 from cancho_gpu.ir.packed import PACKED
 from cancho_gpu.ir.packed_array import Packed
 from cancho_gpu.ir.types import BOOL, DType
 from cancho_gpu.program import Kernel, Program
 from cancho_gpu.runtime.tensors.tensor import axis_names
 
-_loop_ids = itertools.count()
+_MOST_UNROLLED = 64  # turns of a bounded loop, which then fuse with each other
+
+
+def _array_or_none(leaf: Operand | None) -> Array | None:
+    return None if leaf is None else as_array(leaf)
+
+
+def _arrays(tree: Any) -> list[Array]:
+    return [leaf for leaf in trees.leaves(tree) if leaf is not None]
+
+
+def _nodes(tree: Any) -> list[Node]:
+    return [array._node for array in _arrays(tree)]
+
+
+def _with_nodes(tree: Any, nodes: Sequence[Node], *new_axes: str) -> Any:
+    """The tree with other nodes behind its arrays, which have `new_axes` in front."""
+    rest = iter(nodes)
+    return trees.tree_map(
+        lambda x: None if x is None else Array(next(rest), [*new_axes, *x.axes]), tree
+    )
 
 
 def _condition(value: Operand) -> Array:
@@ -36,6 +58,10 @@ def _matching_leaves(first: Any, second: Any, what: str) -> list[Array]:
         raise Refusal("carry", f"{what} must be alike, but are {first} and {second}")
     matched = []
     for a, leaf in zip(trees.leaves(first), trees.leaves(second), strict=True):
+        if a is None or leaf is None:
+            if a is not leaf:
+                raise Refusal("carry", f"{what} must be alike, but are {a} and {leaf}")
+            continue
         b = as_array(leaf, a._node.dtype)
         if (a._node.dtype, a._lengths) != (b._node.dtype, b._lengths):
             raise Refusal("carry", f"{what} must be alike, but are {a} and {b}")
@@ -46,25 +72,88 @@ def _matching_leaves(first: Any, second: Any, what: str) -> list[Array]:
 def cond(
     pred: Operand, on_true: Callable[..., Any], on_false: Callable[..., Any], *operands: Any
 ) -> Any:
-    """Chooses between two functions' results, as StableHLO's `if`. Both are computed"""
-    test = _condition(pred)
-    first = trees.tree_map(as_array, on_true(*operands))
-    pairs = zip(
-        trees.leaves(first),
-        _matching_leaves(first, on_false(*operands), "the branches"),
-        strict=True,
-    )
-    return trees.unflatten_tree(first, (select(test, a, b) for a, b in pairs))
+    """Runs one of two functions on the operands, as StableHLO's `if`"""
+    return _switch(select(_condition(pred), 0, 1), [on_true, on_false], operands)
 
 
 def case(index: Operand, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
-    """Chooses among functions' results by number, as `cond`. One out of range takes the last"""
+    """Runs one of several functions, by number. One out of range takes the last"""
     if not branches:
         raise Refusal("usage", "`case` needs a branch")
-    result = trees.tree_map(as_array, branches[-1](*operands))
-    for number, branch in enumerate(branches[:-1]):
-        result = cond(as_array(index) == number, branch, lambda *_, other=result: other, *operands)
-    return result
+    chosen = as_array(len(branches) - 1)
+    for number in range(len(branches) - 1):
+        chosen = select(_condition(as_array(index) == number), number, chosen)
+    return _switch(chosen, branches, operands)
+
+
+def _switch(
+    index: Array,
+    branches: Sequence[Callable[..., Any]],
+    operands: Sequence[Any],
+    *,
+    speculates: bool = False,
+) -> Any:
+    traced: list[Any] = []  # the first branch's results, which the others' must be like
+
+    def nodes_of(branch: Callable[..., Any]) -> list[Node]:
+        results = branch(*operands)
+        if not traced:
+            traced.append(results := trees.tree_map(_array_or_none, results))
+        return _nodes(_matching_leaves(traced[0], results, "the branches"))
+
+    functions = [functools.partial(nodes_of, branch) for branch in branches]
+    nodes = bodies.switch(index._node, functions, speculates)
+    return _with_nodes(traced[0], nodes)
+
+
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    state: Any,
+    xs: Any = None,
+    axis: str = "t",
+    length: int | Length | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Repeats `state, y = step(state, x)` for each slice of `xs` along `axis`, or `length` times.
+    It gives the last state, and the ys along `axis`. The step is compiled once"""
+    state, xs = (trees.tree_map(_array_or_none, tree) for tree in (state, xs))
+    scanned = [with_axes(x, [x._checked_axis(axis), *x._axes_except(axis)]) for x in _arrays(xs)]
+    lengths = [x._node.shape[0] for x in scanned] + ([] if length is None else [as_index(length)])
+    if not lengths:
+        raise Refusal("usage", "`scan` needs arrays to go through, or a `length`")
+    if len(set(lengths)) > 1:
+        found = " and ".join(dict.fromkeys(map(shown, lengths)))
+        raise Refusal("axis", f"the axis `{axis}` of a scan has the lengths {found}")
+    if lengths[0].interval[1] < 0:
+        raise Refusal("shape", f"a scan cannot have the length {length}")
+    traced = []  # the step's y
+
+    def on_nodes(carries: Sequence[Node], slices: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        sliced = (Array(node, x.axes[1:]) for node, x in zip(slices, scanned, strict=True))
+        x = trees.tree_map(lambda leaf: None if leaf is None else next(sliced), xs)
+        both = step(_with_nodes(state, carries), x)
+        if not isinstance(both, tuple | list) or len(both) != 2:
+            message = f"a scan's step gives the pair (state, y), not {both!r:.60}"
+            raise Refusal("usage", message, notes=["help: y may be None"])
+        traced.append(trees.tree_map(_array_or_none, both[1]))
+        return _nodes(_matching_leaves(state, both[0], "a loop's states")), _nodes(traced[0])
+
+    lasts, stacks = bodies.scan(on_nodes, _nodes(state), _nodes(scanned), lengths[0], bool(reverse))
+    return _with_nodes(state, lasts), _with_nodes(traced[0], stacks, axis_name(axis))
+
+
+def fori_loop(start: Operand, stop: Operand, body: Callable[[Array, Any], Any], state: Any) -> Any:
+    """Repeats `state = body(i, state)` for i from `start` up to `stop`. It is a `scan`, unless a
+    bound is an array"""
+
+    def turn(both: tuple[Array, Any]) -> tuple[Array, Any]:
+        return both[0] + 1, body(*both)
+
+    if not (is_number(start) and is_number(stop)):
+        first, last = as_indices(start), as_indices(stop)
+        return while_loop(lambda both: both[0] < last, turn, (first, state))[1]
+    length = Length(maximum(as_index(stop) - as_index(start), 0))
+    return scan(lambda both, _: (turn(both), None), (start, state), length=length)[0][1]
 
 
 def while_loop(
@@ -73,33 +162,32 @@ def while_loop(
     state: Any,
     most: int | None = None,
 ) -> Any:
-    """Repeats `body` while `condition` holds. With `most`, it is unrolled to so many iterations,
-    and needs no host between them"""
-    state = trees.tree_map(as_array, state)
+    """Repeats `body` while `condition` holds. With `most`, it takes just so many turns, and the
+    spare ones change nothing: then it has a gradient, and the host reads no condition"""
+    state = trees.tree_map(_array_or_none, state)
 
     def iterate(before: Any) -> Any:
-        return trees.unflatten_tree(
-            before, _matching_leaves(before, body(before), "a loop's states")
-        )
+        after = _matching_leaves(before, body(before), "a loop's states")
+        return _with_nodes(before, _nodes(after))
+
+    def if_it_holds(before: Any) -> Any:
+        index = select(_condition(condition(before)), 0, 1)
+        return _switch(index, [iterate, lambda same: same], [before], speculates=True)
 
     if most is not None:
-        for _ in range(fixed_int("`most`", most, 0)):
-            state = cond(condition(state), iterate, lambda same: same, state)
+        if fixed_int("`most`", most, 0) > _MOST_UNROLLED:
+            return fori_loop(0, most, lambda _, before: if_it_holds(before), state)
+        for _ in range(most):
+            state = if_it_holds(state)
         return state
-    loop = next(_loop_ids)
+    loop = next(bodies.loop_ids)
     # The condition is carried too, ahead of the state.
-    initial = [_condition(condition(state)), *trees.leaves(state)]
-    carries = [make("carry", loop=loop, dtype=x._node.dtype, shape=x._node.shape) for x in initial]
-
-    def as_state(nodes: Sequence[Node]) -> Any:
-        return trees.unflatten_tree(
-            state, [Array(n, x.axes) for n, x in zip(nodes, initial, strict=True)][1:]
-        )
-
-    after = iterate(as_state(carries))
-    nexts = [_condition(condition(after)), *trees.leaves(after)]
-    node = make("loop", *(x._node for x in initial), *carries, *(x._node for x in nexts), loop=loop)
-    return as_state([make("result", node, which=which) for which in range(len(initial))])
+    initial = _nodes([_condition(condition(state)), state])
+    carries = [make("carry", loop=loop, dtype=x.dtype, shape=x.shape) for x in initial]
+    after = iterate(_with_nodes(state, carries[1:]))
+    nexts = _nodes([_condition(condition(after)), after])
+    node = make("loop", *initial, *carries, *nexts, loop=loop)
+    return _with_nodes(state, [make("result", node, which=n) for n in range(1, len(initial))])
 
 
 def custom_call(

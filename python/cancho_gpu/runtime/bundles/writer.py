@@ -11,7 +11,7 @@ import numpy as np
 from cancho_gpu import _native
 from cancho_gpu.emit import Emitted
 from cancho_gpu.ir.tile import Real
-from cancho_gpu.ir.types import F32, I32, U32, HostArray
+from cancho_gpu.ir.types import F32, I32, U8, U32, HostArray
 from cancho_gpu.runtime.arguments import encoded
 from cancho_gpu.runtime.bundles.compilers import AotCompiler
 from cancho_gpu.runtime.bundles.folder import MAGIC, drafted
@@ -19,17 +19,19 @@ from cancho_gpu.runtime.devices.device import DeviceArray
 from cancho_gpu.runtime.devices.formulas import formula, signature, tensor_bytes, words_of
 from cancho_gpu.runtime.plans import (
     CodeKey,
+    Launch,
     Parameter,
     PlanOperand,
     PlanSpec,
     Temporary,
     compile_each,
 )
+from cancho_gpu.runtime.regions import Counted, Flagged, flattened
 from cancho_gpu.runtime.tuning.table import Warn, warn
 from cancho_gpu.runtime.tuning.variants import apply_tuning
 
 _PIECE_BYTES = 4 << 20
-_FIRST_FORMAT_WITH: dict[object, int] = {"when": 2, "temp": 3, "range": 3}
+_FIRST_FORMAT_WITH: dict[object, int] = {"when": 2, "temp": 3, "range": 3, "done": 4}
 
 Record = tuple[object, ...]  # one line of the manifest
 
@@ -87,13 +89,23 @@ class Bundle:
                 operand = len(spec.tensors) + temporaries.index(operand)
             return f"t{operand}" if isinstance(operand, int) else self.number(operand)
 
-        for launch in spec.launches:
+        def add_launch(launch: Launch) -> None:
             kernel = self._kernels.setdefault(launch.code_key(self.device), len(self._kernels))
             operands = [field(operand) for operand in launch.operands]
             values = [formula(value, parameters) for value in launch.dyn_values]
             self.add("launch", kernel, *operands, *values)
             if launch.guard is not None:
                 self.add("when", formula(launch.guard, parameters))
+
+        for step in flattened(spec.outline):
+            if step is None:
+                self.add("done")
+            elif isinstance(step, Counted):
+                self.add("repeat", formula(step.count, parameters))
+            elif isinstance(step, Flagged):
+                self.add(step.kind, self.number(DeviceArray(step.flag, U8)))
+            else:
+                add_launch(spec.launches[step])
 
     def write(self, folder: Path) -> None:
         """Compiles the kernels and writes the folder, which appears whole or not at all."""
