@@ -63,7 +63,7 @@ def test_a_chain_is_one_plan_on_two_buffers():
     run = cg.jit(deep, x="t? d", w="e d").record(X, W).compile()
     for x in (X[:1], X, X[:2]):
         np.testing.assert_allclose(run(x, W), deep_in_numpy(x), atol=1e-5)
-    assert [len(each.native) for each in run._recorded] == [6]
+    assert len(run._recording.native) == 6
     assert [buffer.size for buffer in run._buffers._needed_bytes] == [X.nbytes] * 2
 
 

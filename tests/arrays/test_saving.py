@@ -90,7 +90,7 @@ def test_damage_and_newer_formats():
             == refusal(saved[:at] + bytes([saved[at] ^ 4]) + saved[at + 1 :]).rule
             == "program"
         )
-    assert refusal(saved.replace(b"program 1", b"program 3")).rule == "program-version"
+    assert refusal(saved.replace(b"program 1", b"program 4")).rule == "program-version"
     assert refusal("text").rule == "usage"
 
 

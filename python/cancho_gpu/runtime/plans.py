@@ -357,6 +357,7 @@ class Recording:
     def __init__(self, plan: CompiledPlan, buffers: Sequence[_native.Buffer] | None = None) -> None:
         self._plan, self._buffers = plan, buffers
         self._temporaries = {each: plan.device.native.allocate(0) for each in plan.temporaries}
+        self._has_regions = any(launch.regions for launch in plan.spec.launches)
         self.native = self._record(flattened(plan.outline))
 
     def buffer(self, operand: PlanOperand) -> _native.Buffer:
@@ -409,6 +410,9 @@ class Recording:
         self, parameters: Sequence[int], buffers: Sequence[_native.Buffer]
     ) -> Iterator[None]:
         """Runs, and yields now and then from a long loop, so that it can be given up there."""
+        if not self._has_regions:
+            self.run(parameters, buffers)
+            return
         self.reserve(parameters)
         progress = _native.Progress()
         while not self.native.advance(progress, _SECONDS_BETWEEN_PAUSES, parameters, buffers):
