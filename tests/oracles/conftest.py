@@ -1,25 +1,19 @@
 """Tools that we did not write, which `.ci/install` puts into one folder."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+from support import tools
 from support.cache import cached
-from support.tools import ROOT, missing, tool
+from support.tools import tool
 
 
 @pytest.fixture(scope="session")
 def installed():
-    """Gives the path of a file or folder of a package, or skips the test."""
-    folder = Path(os.environ.get("CANCHO_TEST_ORACLES", ROOT / "build/oracles"))
-
-    def find(pattern, package):
-        return next(folder.glob(pattern), None) or missing(f"{package} (see .ci/install)")
-
-    return find
+    return tools.installed
 
 
 @pytest.fixture(scope="session")

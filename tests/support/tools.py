@@ -29,6 +29,12 @@ def tool(name):
     return shutil.which(name) or missing(name)
 
 
+def installed(pattern, package):
+    """The path of a file or folder of a package that `.ci/install` keeps out of the venv."""
+    folder = Path(os.environ.get("CANCHO_TEST_ORACLES", ROOT / "build/oracles"))
+    return next(folder.glob(pattern), None) or missing(f"{package} (see .ci/install)")
+
+
 def command(*words, env=None, **options):
     """Runs `cancho-gpu`, and gives what `subprocess.run` would.
 

@@ -101,13 +101,12 @@ class Recorded:
     ) -> None:
         """Writes a bundle. `most` has the greatest run-time lengths, which size its buffers."""
         from cancho_gpu.arrays.bundling import program_plan
-        from cancho_gpu.runtime.bundles.compilers import aot_compiler
+        from cancho_gpu.runtime.bundles.builders import aot_builder
         from cancho_gpu.runtime.bundles.folder import require_replaceable
-        from cancho_gpu.runtime.bundles.writer import Bundle
 
         require_math_tier(math)
         require_replaceable(Path(folder))
-        bundle = Bundle(aot_compiler(device, isa), math)
+        bundle = aot_builder(device, isa, math)
         stages = self._staged(bundle.device.target)
         bundle.add_plan(
             self._graph.name, program_plan(self._graph, stages, bundle.device, most or {})

@@ -12,15 +12,15 @@ from cancho_gpu.frontend import load_module, read_source
 from cancho_gpu.ir.tile import TensorParam
 from cancho_gpu.ir.tile_plan import Entry
 from cancho_gpu.launches import row_reader
+from cancho_gpu.runtime.bundles.builders import AotBuilder
 from cancho_gpu.runtime.bundles.kernels import BuiltInWeights, kernel_plan
-from cancho_gpu.runtime.bundles.writer import Bundle
 from cancho_gpu.runtime.plans import upload_weights
 
 Plans = Mapping[str, tuple[Job, Entry]]
 
 
 def add_kernels(
-    bundle: Bundle,
+    bundle: AotBuilder,
     words: Sequence[str],
     entries: Sequence[str],
     weights: Sequence[tuple[str, str]],

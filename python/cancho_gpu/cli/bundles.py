@@ -20,7 +20,10 @@ _C_API = {"cmake": "lib/cmake/cancho", "include": "include", "lib": "lib"}
 @click.argument("words", nargs=-1, required=True, metavar="(FILE [NAME=VALUE]...)... | MODEL")
 @click.option("-o", "--output", required=True, metavar="DIR", help="The bundle's folder.")
 @click.option(
-    "--device", default="cpu", metavar="D", help="cpu, cuda[:N] or metal.  [default: cpu]"
+    "--device",
+    default="cpu",
+    metavar="D",
+    help="cpu, cuda[:N] or metal; or for an ES module, wasm or webgpu.  [default: cpu]",
 )
 @click.option("--isa", metavar="I", help="Such as avx2, or sm_89.  [default: this machine's]")
 @click.option(
@@ -58,7 +61,7 @@ def build(
     Each FILE ends in .chx, and takes the settings that follow it.
     """
     from cancho_gpu.cli.bundled_kernels import add_kernels
-    from cancho_gpu.runtime.bundles.compilers import aot_compiler
+    from cancho_gpu.runtime.bundles.builders import aot_builder
     from cancho_gpu.runtime.bundles.folder import require_replaceable
     from cancho_gpu.runtime.bundles.writer import Bundle
 
@@ -73,15 +76,20 @@ def build(
             raise Refusal("usage", "`--cache-type` is for a MODEL")
         require_replaceable(folder)
         tier = math or ("fast" if is_model else "exact")
-        bundle = Bundle(aot_compiler(device, isa), tier, tuned=not untuned, report=report.warn)
+        bundle = aot_builder(device, isa, tier, tuned=not untuned, report=report.warn)
         if is_model:
             from cancho_gpu.engine.tools.bundling import add_model
 
+            if not isinstance(bundle, Bundle):
+                message = f"`{words[0]}` is no .chx file, and a module for {device} holds no MODEL"
+                raise Refusal("usage", message)
             add_model(bundle, words[0], cache_type)
         names = words if is_model else add_kernels(bundle, words, entries, weights, report)
         bundle.write(folder)
-        report.notices += [f"note: used the tuned schedule {note}" for note in bundle.tuning_notes]
-        needs = f"; needs {' '.join(bundle.compiler.needs)}" if bundle.compiler.needs else ""
+        needs = ""
+        if isinstance(bundle, Bundle):
+            report.notices += [f"note: used the tuned schedule {x}" for x in bundle.tuning_notes]
+            needs = f"; needs {' '.join(bundle.compiler.needs)}" if bundle.compiler.needs else ""
         click.echo(f"{output}: {', '.join(names)} for {device}, {bundle.math} math{needs}")
 
 

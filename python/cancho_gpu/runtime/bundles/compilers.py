@@ -43,8 +43,10 @@ def aot_compiler(device: str, isa: str | None) -> AotCompiler:
         raise Refusal("device", f"a bundle runs on one device, so cannot be split over `{device}`")
     kind, ordinal = kind_and_ordinal(device)
     if kind not in makers or (ordinal and kind != "cuda"):
-        message = f"a bundle is for cpu, cuda or metal, not `{device}`"
-        raise Refusal("device", message, notes=suggestion(kind, makers))
+        message = (
+            f"a bundle is for cpu, cuda or metal, and a module for wasm or webgpu, not `{device}`"
+        )
+        raise Refusal("device", message, notes=suggestion(kind, [*makers, "wasm", "webgpu"]))
     return makers[kind](device, isa, disk_cache())
 
 

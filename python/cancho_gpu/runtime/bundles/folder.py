@@ -1,4 +1,4 @@
-"""Puts a bundle's folder in place whole, and never over anything but an older bundle."""
+"""Puts the folder of a bundle or ES module in place whole, and only ever over an older one."""
 
 from __future__ import annotations
 
@@ -12,8 +12,13 @@ from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.drafts import draft_folder
 
 MAGIC = b"cancho-gpu-bundle "
+MODULE_MAGIC = b"// An ES module that cancho-gpu built "
 
-_OWN_FILE = re.compile(r"manifest|weights|\d+-\d+\.(so|cubin|metal)|\.DS_Store")
+# For each kind of folder: the file that marks it, how that starts, and the names of its own files.
+_KINDS = [
+    ("manifest", MAGIC, r"manifest|weights|\d+-\d+\.(so|cubin|metal)"),
+    ("index.mjs", MODULE_MAGIC, r"index\.mjs|index\.d\.mts|kernels\.wasm|weights\.bin"),
+]
 
 
 def require_replaceable(folder: Path) -> None:
@@ -24,19 +29,18 @@ def require_replaceable(folder: Path) -> None:
             raise Refusal("io", f"cannot write {folder}: it is not a folder")
         if os.path.samefile(folder, os.curdir):
             raise Refusal("io", f"cannot write {folder}: it is the current folder")
-        paths = sorted(folder.iterdir())
-        is_bundle = _is_manifest(folder / "manifest")
-        for path in paths:
-            if not (is_bundle and _OWN_FILE.fullmatch(path.name) and path.is_file()):
+        own = next((names for mark, magic, names in _KINDS if _starts(folder / mark, magic)), None)
+        for path in sorted(folder.iterdir()):
+            if not (own and re.fullmatch(rf"{own}|\.DS_Store", path.name) and path.is_file()):
                 message = f"cannot write {folder}: it holds {path.name}, which would be lost"
                 raise Refusal("io", message, notes=["help: name a new folder, or remove this one"])
 
 
-def _is_manifest(path: Path) -> bool:
+def _starts(path: Path, magic: bytes) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(MAGIC)) == MAGIC
+        return file.read(len(magic)) == magic
 
 
 @contextlib.contextmanager

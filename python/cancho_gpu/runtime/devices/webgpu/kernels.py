@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.emit import Emitted
-from cancho_gpu.lower.wgsl import POOLED
+from cancho_gpu.lower.wgsl import POOLED, AdapterProfile
 from cancho_gpu.runtime.devices.webgpu.adapters import Adapter
 from cancho_gpu.runtime.devices.webgpu.context import ALIGNMENT, WgpuContext, round_up
 
@@ -41,6 +41,22 @@ def arrange(adapter: Adapter, kernel: WgpuKernel, sizes: Sequence[int]) -> Windo
     raise Refusal("device", message)
 
 
+def binding_types(
+    windows: Windows, is_written: Sequence[bool], profile: AdapterProfile, has_codebooks: bool
+) -> list[str]:
+    """The type of buffer that each of a kernel's bindings takes."""
+    kinds = ["uniform"]
+    for count, writes in zip(windows, is_written, strict=True):
+        kinds += ["storage" if writes else "read-only-storage"] * count
+    if POOLED in windows:
+        kinds.append("storage")
+    if has_codebooks:
+        kinds.append("read-only-storage")
+    if profile.caps_loops:  # for the flag that tells of a loop cut short
+        kinds.append("storage")
+    return kinds
+
+
 class WgpuKernel:
     """A kernel's pipelines, which are compiled as its tensors come to need them.
 
@@ -69,15 +85,8 @@ class WgpuKernel:
         return self._pipelines[windows]
 
     def _compile(self, code: Emitted, windows: Windows) -> Pipeline:
-        kinds = ["uniform"]
-        for count, is_written in zip(windows, self.is_written, strict=True):
-            kinds += ["storage" if is_written else "read-only-storage"] * count
-        if POOLED in windows:
-            kinds.append("storage")
-        if self.binds_codebooks:
-            kinds.append("read-only-storage")
-        if self._context.adapter.profile.caps_loops:  # for the flag that tells of a loop cut short
-            kinds.append("storage")
+        profile = self._context.adapter.profile
+        kinds = binding_types(windows, self.is_written, profile, self.binds_codebooks)
         entries = [
             {"binding": number, "visibility": "COMPUTE", "buffer": {"type": kind}}
             for number, kind in enumerate(kinds)

@@ -1,0 +1,1 @@
+"""ES modules: plans built for browsers and Node, over WebAssembly or WebGPU."""

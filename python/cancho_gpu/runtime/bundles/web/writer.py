@@ -1,0 +1,183 @@
+"""Writes an ES module: the scripts in `js`, and a manifest of the plans that they run.
+
+All that comes from a user's files is in that manifest, as JSON, and so stays text.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from cancho_gpu import _native
+from cancho_gpu.diagnostics import Refusal
+from cancho_gpu.emit import Emitted
+from cancho_gpu.ir.index import SIZE_MAX, Index, Var
+from cancho_gpu.ir.tile import Real
+from cancho_gpu.lower.wgsl.codebooks import codebook_words
+from cancho_gpu.runtime.arguments import encoded
+from cancho_gpu.runtime.bundles.folder import MODULE_MAGIC, drafted
+from cancho_gpu.runtime.bundles.web.back_ends import Json, WebBackEnd
+from cancho_gpu.runtime.bundles.web.declarations import declarations
+from cancho_gpu.runtime.devices.formulas import HighWord, formula, signature, words_of
+from cancho_gpu.runtime.plans import (
+    CodeKey,
+    Launch,
+    Parameter,
+    PlanOperand,
+    PlanSpec,
+    Temporary,
+    compile_each,
+)
+
+_SCRIPTS = Path(__file__).with_name("js")
+
+
+class WebModule:
+    """An ES module in the making: it collects plans, and then compiles and writes them."""
+
+    def __init__(self, back_end: WebBackEnd, math: str) -> None:
+        self._back_end, self.device, self.math = back_end, back_end.device, math
+        self._buffers: dict[_native.Buffer, int] = {}
+        self._kernels: dict[CodeKey, int] = {}
+        self._specs: dict[str, PlanSpec] = {}
+
+    def add_plan(self, name: str, spec: PlanSpec) -> None:
+        """Adds a plan, which is the member `name` of what `load` gives."""
+        if name == "then":
+            message = "JavaScript takes an object with a `then` for a promise; rename that plan"
+            raise Refusal("usage", message)
+        names = [tensor.name for tensor in spec.tensors]
+        if twice := next((each for each in names if names.count(each) > 1), None):
+            raise Refusal("usage", f"two tensors of `{name}` would both be called `{twice}`")
+        self.device.require_room(
+            (t.name, t.dtype, tuple(max(0, dim.interval[0]) for dim in t.shape))
+            for t in (*spec.tensors, *spec.temporaries)
+        )
+        self._specs[name] = spec.without_add_stores(self.math)
+
+    def write(self, folder: Path) -> None:
+        """Compiles the kernels and writes the folder, which appears whole or not at all."""
+        plans = [self._plan(name, spec) for name, spec in self._specs.items()]
+        codes = compile_each(self._code, self._kernels)
+        kernels = [self._kernel(key, code) for key, code in codes.items()]
+        weights = bytearray()
+        manifest: Json = {"plans": plans, "kernels": kernels, **self._back_end.facts}
+        manifest["buffers"] = [_stored(_contents(buffer), weights) for buffer in self._buffers]
+        if any(kernel.get("bindsCodebooks") for kernel in kernels):
+            manifest["codebooks"] = _stored(codebook_words().tobytes(), weights)
+        sources = [code.source for code in codes.values()]
+        digest = hashlib.sha256(json.dumps([manifest, sources]).encode() + weights).hexdigest()
+        manifest |= {"digest": digest, "weightBytes": len(weights)}
+
+        files = self._back_end.files(list(codes.values()), digest.encode(), bytes(weights))
+        files["index.mjs"] = self._script(manifest).encode()
+        files["index.d.mts"] = declarations(self._specs).encode()
+        with drafted(folder) as draft:
+            for name, contents in files.items():
+                (draft / name).write_bytes(contents)
+
+    def _code(self, key: CodeKey) -> Emitted:
+        return self.device.code(key.function, self.math, dict(key.layouts))
+
+    def _script(self, manifest: Json) -> str:
+        names = ("calls.mjs", "arguments.mjs", self._back_end.script)
+        scripts = [(_SCRIPTS / name).read_text("utf-8") for name in names]
+        title = f"{MODULE_MAGIC.decode()}for {self.device.name}, in {self.math} math.\n"
+        return "\n".join([title, *scripts, f"const MANIFEST = {json.dumps(manifest)};\n"])
+
+    def _plan(self, name: str, spec: PlanSpec) -> Json:
+        parameters = list(spec.parameters)
+        tensors = [
+            {
+                "name": t.name,
+                "mode": t.mode,
+                "dtype": t.dtype.name,
+                "type": t.type,
+                "shape": _formulas(t.shape, parameters),
+                # For each axis that is a run-time size alone, which one.
+                "sizes": [
+                    parameters.index(n.atom) if isinstance(n.atom, Var) else None for n in t.shape
+                ],
+            }
+            for t in spec.tensors
+        ]
+        return {
+            "name": name,
+            "values": [_value(value, spec) for value in parameters],
+            "tensors": tensors,
+            "temporaries": [
+                {"name": each.name, "bytes": str(formula(each.bytes, parameters))}
+                for each in spec.temporaries
+            ],
+            "preconditions": [
+                {"text": text, "slack": str(formula(slack, parameters))}
+                for text, slack in spec.preconditions
+            ],
+            "steps": [self._launch(launch, spec) for launch in spec.launches],
+        }
+
+    def _launch(self, launch: Launch, spec: PlanSpec) -> Json:
+        def place(operand: PlanOperand) -> Json:
+            if isinstance(operand, Temporary):
+                return {"at": len(spec.tensors) + spec.temporaries.index(operand)}
+            if isinstance(operand, int):
+                return {"at": operand}
+            return {"own": self._buffers.setdefault(operand.buffer, len(self._buffers))}
+
+        return {
+            "kernel": self._kernels.setdefault(launch.code_key(self.device), len(self._kernels)),
+            "operands": [place(operand) for operand in launch.operands],
+            "values": _formulas(launch.dyn_values, spec.parameters),
+            "guard": None if launch.guard is None else str(formula(launch.guard, spec.parameters)),
+        }
+
+    def _kernel(self, key: CodeKey, code: Emitted) -> Json:
+        called = signature(key.function, code, dict(key.layouts))
+        return {
+            "name": code.name,
+            "grid": [str(extent) for extent in called.grid],
+            "scratchBytes": code.scratch_bytes,
+            "arguments": [
+                {"name": each.name, "bytes": str(each.bytes), "isWritten": each.is_written}
+                for each in called.arguments
+            ],
+            "preconditions": [
+                {"text": p.text, "slack": str(p.slack)} for p in called.preconditions
+            ],
+            **self._back_end.describe(self._kernels[key], key.function, code),
+        }
+
+
+def _formulas(values: Iterable[Index | Real | HighWord], dyn: Sequence[Parameter]) -> list[str]:
+    return [str(formula(value, dyn)) for value in values]
+
+
+def _value(value: Parameter, spec: PlanSpec) -> Json:
+    """A run-time value. An integer's range is in text, since it may pass JavaScript's numbers."""
+    described: Json = {"name": value.name, "word": words_of(spec.parameters).index(value)}
+    if isinstance(value, Var):
+        described |= {"dtype": "size", "range": ["0", str(SIZE_MAX)]}
+    else:
+        described["dtype"] = value.dtype.name
+        if value.dtype.is_integer:
+            described["range"] = [str(value.dtype.lowest), str(value.dtype.highest)]
+    if value.name in spec.fixed:
+        described["fixed"] = encoded(value, spec.fixed[value.name])
+    return described
+
+
+def _contents(buffer: _native.Buffer) -> bytes:
+    buffer.read(0, contents := np.empty(buffer.size, np.uint8))
+    return contents.tobytes()
+
+
+def _stored(contents: bytes, weights: bytearray) -> Json:
+    """Appends a buffer's contents to the `weights` unless they are zeros, and says where."""
+    if contents.count(0) == len(contents):
+        return {"bytes": len(contents), "start": None}
+    weights += contents
+    return {"bytes": len(contents), "start": len(weights) - len(contents)}
