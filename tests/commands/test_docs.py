@@ -19,7 +19,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 RELEASES = ["8b3be4a"]  # the commits whose examples must still run
 # What a release printed, and what has since become true in its place.
-CORRECTED = {"read files        FILE\n": "read files        FILE, and each file ...\n"}
+CORRECTED = {
+    "read files        FILE\n": "read files        FILE, and each file ...\n",
+    "cpu, emu-cuda": "cpu, ...emu-cuda",
+}
 # A line of a console example: settings, which program, its words, and then what it prints.
 TRANSCRIPT = r"^\$ ((?:\w+=\S+ )*)cancho-(gpu|bench) (.*)\n((?:(?:[^$\n].*)?\n)*)"
 

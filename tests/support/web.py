@@ -11,7 +11,7 @@ import pytest
 
 from support.tools import installed, missing, tool
 
-# Only `.ci/install --long` gets Dawn. By default, the example page is what runs WebGPU.
+# Only `.ci/install --long` gets Dawn.
 WEB_DEVICES = ["wasm", pytest.param("webgpu", marks=pytest.mark.long)]
 
 _KINDS = {

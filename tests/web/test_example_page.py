@@ -13,7 +13,7 @@ from support.backends import require_device
 from support.bundles import build
 from support.tools import ROOT, tool
 
-pytestmark = pytest.mark.xdist_group("chromium")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("chromium")]
 
 # The browser itself may reach nothing but loopback, whatever the page does.
 LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]

@@ -40,7 +40,7 @@ BLOCKS = random_blocks(ggml_type("iq3_xxs"), (20, 256), np.random.default_rng(0)
 
 @pytest.fixture(scope="module", params=WEB_DEVICES)
 def device(request):
-    return require_device(request.param)
+    return require_device("wasm") if request.param == "wasm" else request.param
 
 
 @pytest.fixture(scope="module")
@@ -63,11 +63,10 @@ def test_calls_at_once_give_pythons_results(module, device):
     code = """const { centre } = await load();
         return Promise.all([...inputs, inputs[2].data].map((x) => centre({ x }, { gain: 2 })));"""
     found = in_node(module, code, inputs=inputs)
-    in_python = specialize(CENTRE).compile(device)
     for x, result in zip([*inputs, inputs[2]], found, strict=True):
         assert_close(result["y"], centred(x, 2), 1e-5)
         if device == "wasm":
-            assert_same(result["y"], in_python(x, gain=2))
+            assert_same(result["y"], specialize(CENTRE).compile(device)(x, gain=2))
 
 
 def test_every_kind_of_tensor_and_value(module):
@@ -181,6 +180,15 @@ def test_what_cannot_be_built(text, words, said, tmp_path):
     device = require_device("wasm")
     status, output = invoke("build", source, *words, "--device", device, "-o", tmp_path / "out")
     assert status and said in output and not (tmp_path / "out").exists()
+
+
+def test_the_call_in_the_docs(tmp_path):
+    source = ROOT / "examples/softmax.chx"
+    build(tmp_path / "softmax", source, "n=4", "--device", require_device("wasm"))
+    code = (ROOT / "docs/web.md").read_text().split("```js\n")[1].split("```")[0]
+    words = [tool("node"), "--input-type=module", "--eval", code]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "[ 2, 4 ] 0.25\n" and code.endswith(f"// {done.stdout}")
 
 
 @pytest.mark.long
