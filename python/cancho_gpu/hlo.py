@@ -55,7 +55,7 @@ from cancho_gpu.arrays.operations.elementwise import (
     tanh,
     xor,
 )
-from cancho_gpu.arrays.operations.indexing import argsort, dynamic_slice, gather, sort
+from cancho_gpu.arrays.operations.indexing import dynamic_slice, gather
 from cancho_gpu.arrays.operations.reductions import convolution, dot_general, reduce, reduce_window
 from cancho_gpu.arrays.operations.scattering import dynamic_update_slice, scatter
 from cancho_gpu.arrays.operations.shaping import (
@@ -68,6 +68,7 @@ from cancho_gpu.arrays.operations.shaping import (
     slice,
     transpose,
 )
+from cancho_gpu.arrays.operations.sorting import argsort, sort
 
 __all__ = [
     "abs",

@@ -21,8 +21,8 @@ FUSED = {
         1,
     ),
     "two layers": (lambda x, w: x + ops.matmul(ops.relu(ops.matmul(x, w, "d")), w, "e"), 2),
-    "attention": (lambda x, w: ops.attention(x, w, hlo.slice(w, d=(0, 64)), "e", "d"), 2),
-    "sort": (lambda x, w: hlo.sort(x, "d"), 3),
+    "attention": (lambda x, w: ops.attention(x, w, hlo.slice(w, d=(0, 64)), "e", "d"), 3),
+    "sort": (lambda x, w: hlo.sort(x, "d"), 4),
 }
 
 

@@ -43,7 +43,9 @@ def assert_it_works(program):
 
 def test_a_round_trip():
     saved = cg.jit(everything, x="a? b? d").record(X[:1], np.int32(0)).to_bytes()
-    assert saved.startswith(b"cancho-gpu-program 1\n")  # which the first release can load
+    assert saved.startswith(b"cancho-gpu-program 2\n")  # since it names an entry of a library file
+    plain = cg.jit(lambda x: x + 1, x="a b d").record(X).to_bytes()
+    assert plain.startswith(b"cancho-gpu-program 1\n")  # which the first release can load
     assert_it_works(program := cg.Recorded.from_bytes(saved))
     assert cg.Recorded.from_bytes(program.to_bytes()).chx() == program.chx()
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from cancho_gpu.ir.packed import PackedType
 from cancho_gpu.ir.targets import TARGETS
 from cancho_gpu.ir.tile import Precondition, Real, TensorParam, sizes_shown
 from cancho_gpu.ir.tile_plan import Entry
+from cancho_gpu.ir.types import DType
 from cancho_gpu.runtime.arguments import as_value, refuse_unknown
 
 _KERNELS = Path(__file__).parent / "kernels"
@@ -43,6 +46,26 @@ def library(name: str, **constants: object) -> str:
             pieces += [source.text[done : token.span.start], str(constants[token.text])]
             done = token.span.end
     return "".join([*pieces, source.text[done:]])
+
+
+def call_library(
+    file: str,
+    entry: str,
+    *operands: Node,
+    given: Mapping[str, Index | float] = {},
+    **constants: DType | float,
+) -> list[Node]:
+    """The arrays that an algo or a plan of one of our own files writes."""
+    settings = [(name, str(v) if isinstance(v, DType) else v) for name, v in constants.items()]
+    return call(_whole(file), *operands, constants=settings, given=given, linkage=Linkage(entry))
+
+
+@functools.cache
+def _whole(file: str) -> str:
+    """A file's text after that of the files which it uses, so that it stands alone."""
+    template = builtin(_KERNELS / f"{file}.chx")
+    text = "\n".join(source.text for source in (*template.used, template.module.source))
+    return re.sub(r'^use ".*"\n', "", text, flags=re.MULTILINE)
 
 
 def call(

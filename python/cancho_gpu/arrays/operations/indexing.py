@@ -9,7 +9,6 @@ from cancho_gpu.arrays.array import (
     Array,
     Operand,
     as_array,
-    broadcast_together,
     map_op,
     require_equal_lengths,
     with_axes,
@@ -17,9 +16,6 @@ from cancho_gpu.arrays.array import (
 from cancho_gpu.arrays.custom_call import call, library
 from cancho_gpu.arrays.graph import Node, make
 from cancho_gpu.arrays.lengths import Length, as_index, shown, volume
-from cancho_gpu.arrays.operations.elementwise import convert, sort_keys
-from cancho_gpu.arrays.operations.reductions import wide_sum
-from cancho_gpu.arrays.operations.shaping import iota
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.index import Index, index
 from cancho_gpu.ir.tile import Precondition
@@ -32,7 +28,7 @@ def as_indices(given: Operand) -> Array:
     return map_op("cast", x, dtype=I32)
 
 
-def _gather_node(
+def gather_node(
     x: Array,
     indices: Mapping[str, Array],
     lengths: Mapping[str, Index],
@@ -136,7 +132,7 @@ def gather(x: Array, /, **indices: Operand) -> Array:
     preconditions = [
         Precondition(f"`{axis}` of {x} is not empty", x._lengths[axis] - 1) for axis in arrays
     ]
-    return _gather_node(x, arrays, lengths, preconditions, is_slice=False)
+    return gather_node(x, arrays, lengths, preconditions, is_slice=False)
 
 
 def dynamic_slice(x: Array, /, **ranges: tuple[Operand, int | Length]) -> Array:
@@ -148,7 +144,7 @@ def dynamic_slice(x: Array, /, **ranges: tuple[Operand, int | Length]) -> Array:
         Precondition(f"{shown(lengths[a])} fits in `{a}` of {x}", x._lengths[a] - lengths[a])
         for a in ranges
     ]
-    return _gather_node(x, starts, lengths, preconditions, is_slice=True)
+    return gather_node(x, starts, lengths, preconditions, is_slice=True)
 
 
 def call_on_rows(text: str, x: Array, axis: str) -> Array:
@@ -157,38 +153,3 @@ def call_on_rows(text: str, x: Array, axis: str) -> Array:
     *leading, length = shape = rows._node.shape
     (result,) = call(text, make("reshape", rows._node, shape=(volume(leading), length)))
     return with_axes(Array(make("reshape", result, shape=shape), rows.axes), x.axes)
-
-
-def argsort(x: Array, axis: str, descending: bool = False) -> Array:
-    """The i32 indices that `sort` would gather"""
-    x = as_array(x)
-    keys = ~sort_keys(x) if descending else sort_keys(x)
-    length = x._lengths[x._checked_axis(axis)]
-    if length.is_constant and length.offset:
-        bits = max(2, (length.offset - 1).bit_length())
-        dtype = keys._node.dtype
-        text = library("order", T=dtype, N=length, P=1 << bits, BITS=bits, SIGN=dtype.bits - 1)
-        return call_on_rows(text, keys, axis)
-    # With no fixed length, each element counts those that go before it. The axis `'` runs over
-    # the other elements, and the last line inverts the ranks.
-    pairs = x._lengths | {"'": length}
-    places = iota(**{axis: x.size(axis)})
-
-    def others(y: Array) -> Array:
-        return with_axes(Array(y._node, ["'" if name == axis else name for name in y.axes]), pairs)
-
-    is_before = (others(keys) < keys) | (others(keys) == keys) & (others(places) < places)
-    ranks = wide_sum(convert(is_before, I32), ["'"])
-    return wide_sum(convert(others(ranks) == places, I32) * others(places), ["'"])
-
-
-def sort(x: Any, axis: str, descending: bool = False) -> Any:
-    """Sorts stably, with NaN as the greatest; a tuple is sorted by its first array. A run-time
-    length takes quadratic time"""
-    if not isinstance(x, tuple | list):
-        return sort([x], axis, descending)[0]
-    arrays = broadcast_together(*map(as_array, x))
-    order = {axis: argsort(arrays[0], axis, descending)}
-    if arrays[0]._lengths[axis] == 0:
-        return tuple(arrays)
-    return tuple(_gather_node(each, order, each._lengths, [], is_slice=False) for each in arrays)
