@@ -13,7 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import cancho_gpu as cg
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.compile.memory import size_in_bytes
-from cancho_gpu.arrays.compile.stages import Stages, stages_in
+from cancho_gpu.arrays.compile.stages import Stages
+from cancho_gpu.arrays.compile.steps import stages_in
 from cancho_gpu.ir.targets import TARGETS
 
 ALL = ["b", "h", "g", "t", "s"]  # `g` counts the query heads that share a head of keys

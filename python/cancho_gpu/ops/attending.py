@@ -89,7 +89,7 @@ def _as_flash(
     causal: str | None,
     scale: float | None,
 ) -> FlashAttention | None:
-    """The same attention for the kernels, if a head's widths are fixed and each axis has one role."""
+    """The attention for the kernels, if a head's widths are fixed and no axis has two roles."""
     others = {axis: scores._lengths[axis] for axis in scores._axes_except(key)}
     heads = {axis: n for axis, n in others.items() if axis in k.axes or axis in v.axes}
     rows = {axis: others[axis] for axis in sorted(others, key=lambda a: a == causal)}

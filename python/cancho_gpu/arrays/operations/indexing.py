@@ -13,7 +13,7 @@ from cancho_gpu.arrays.array import (
     require_equal_lengths,
     with_axes,
 )
-from cancho_gpu.arrays.custom_call import call, library
+from cancho_gpu.arrays.custom_call import call
 from cancho_gpu.arrays.graph import Node, make
 from cancho_gpu.arrays.lengths import Length, as_index, shown, volume
 from cancho_gpu.diagnostics import Refusal
