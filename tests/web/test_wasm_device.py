@@ -34,8 +34,11 @@ def test_a_plan_from_many_threads():
     with ThreadPoolExecutor(4) as pool:
         for x, y in zip(inputs, pool.map(lambda x: centre(x, gain=2), inputs), strict=True):
             assert_close(y, centred(x, 2), 1e-5)
-    x = cg.asarray(inputs[0], "wasm")
-    assert_close(np.asarray(centre(x, gain=3)), centred(inputs[0], 3), 1e-5)
+
+
+def test_a_tensor_serves_however_the_device_was_opened():
+    centre, x = specialize(CENTRE).compile("wasm", threads=1), normal(3, 8)
+    assert_close(np.asarray(centre(cg.asarray(x, "wasm"), gain=3)), centred(x, 3), 1e-5)
 
 
 def test_each_kernel_keeps_its_own_constants():

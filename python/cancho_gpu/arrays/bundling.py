@@ -1,4 +1,4 @@
-"""An array program as the one plan of a bundle."""
+"""An array program as the one plan of a bundle or an ES module."""
 
 from __future__ import annotations
 
@@ -13,17 +13,20 @@ from cancho_gpu.diagnostics import Refusal, Source, Span, suggestion
 from cancho_gpu.ir.index import Index, Var
 from cancho_gpu.ir.tile import Precondition, TensorParam
 from cancho_gpu.runtime.arguments import as_size
-from cancho_gpu.runtime.devices.device import Device
+from cancho_gpu.runtime.bundles.builders import AotBuilder
+from cancho_gpu.runtime.bundles.writer import Bundle
 from cancho_gpu.runtime.plans import PlanSpec
 
 
-def program_plan(
-    graph: Graph, stages: Stages, device: Device, max_lengths: Mapping[str, int]
-) -> PlanSpec:
-    """The program's plan, with temporaries that are large enough for `max_lengths`."""
-    buffers = BufferAssignment(graph, stages, device)
-    limits = _limits(graph, max_lengths, buffers)
-    buffers.grow(limits)
+def add_program(
+    builder: AotBuilder, graph: Graph, stages: Stages, max_lengths: Mapping[str, int]
+) -> None:
+    """Adds the program's plan. A bundle's temporaries are made large enough for `max_lengths`."""
+    buffers = BufferAssignment(graph, stages, builder.device)
+    is_sized = isinstance(builder, Bundle)  # a module sizes its own, in each call
+    limits = _limits(graph, max_lengths, buffers.growing_with if is_sized else set())
+    if is_sized:
+        buffers.grow(limits)
 
     # A bundle's caller knows each size by the name of its axis.
     parameters: dict[Var, Var] = {size: Var(size.axis) for size in graph.sizes}
@@ -48,13 +51,12 @@ def program_plan(
         own = parameters[size]
         preconditions.append(Precondition(f"{own.name} <= {limit}", limit - own.index))
     launches = buffers.launches(stages.steps, renamed)
-    return PlanSpec(list(parameters.values()), launches, tensors, preconditions)
+    spec = PlanSpec(list(parameters.values()), launches, tensors, preconditions)
+    builder.add_plan(graph.name, spec)
 
 
-def _limits(
-    graph: Graph, max_lengths: Mapping[str, int], buffers: BufferAssignment
-) -> dict[Var, int]:
-    """The greatest value of each size that has one, as those of the temporaries must."""
+def _limits(graph: Graph, max_lengths: Mapping[str, int], needed: set[Var]) -> dict[Var, int]:
+    """The greatest value of each size that has one, as those that are `needed` must."""
     sizes = {size.axis: size for size in graph.sizes}
     limits: dict[Var, int] = {}
     for axis, length in max_lengths.items():
@@ -63,7 +65,7 @@ def _limits(
             raise Refusal("axis", message, notes=suggestion(axis, sizes))
         limits[sizes[axis]] = as_size(axis, length)
     for axis, size in sizes.items():
-        if size in buffers.growing_with and size not in limits:
+        if size in needed and size not in limits:
             message = f"the bundle's buffers grow with `{axis}`, so it needs a greatest length"
             raise Refusal("usage", message, notes=[f'help: pass `most={{"{axis}": N}}`'])
     return limits

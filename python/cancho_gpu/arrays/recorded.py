@@ -99,8 +99,11 @@ class Recorded:
         math: str = "exact",
         most: Mapping[str, int] | None = None,
     ) -> None:
-        """Writes a bundle. `most` has the greatest run-time lengths, which size its buffers."""
-        from cancho_gpu.arrays.bundling import program_plan
+        """Writes a bundle, or for `wasm` and `webgpu` an ES module.
+
+        `most` has the greatest run-time lengths, which size a bundle's buffers.
+        """
+        from cancho_gpu.arrays.bundling import add_program
         from cancho_gpu.runtime.bundles.builders import aot_builder
         from cancho_gpu.runtime.bundles.folder import require_replaceable
 
@@ -108,9 +111,7 @@ class Recorded:
         require_replaceable(Path(folder))
         bundle = aot_builder(device, isa, math)
         stages = self._staged(bundle.device.target)
-        bundle.add_plan(
-            self._graph.name, program_plan(self._graph, stages, bundle.device, most or {})
-        )
+        add_program(bundle, self._graph, stages, most or {})
         bundle.write(Path(folder))
 
 

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,21 +14,15 @@ import numpy as np
 from cancho_gpu import _native
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.emit import Emitted
-from cancho_gpu.ir.index import SIZE_MAX, Index, Var
-from cancho_gpu.ir.tile import Real
 from cancho_gpu.lower.wgsl.codebooks import codebook_words
-from cancho_gpu.runtime.arguments import encoded
 from cancho_gpu.runtime.bundles.folder import MODULE_MAGIC, drafted
 from cancho_gpu.runtime.bundles.web.back_ends import Json, WebBackEnd
 from cancho_gpu.runtime.bundles.web.declarations import declarations
-from cancho_gpu.runtime.devices.formulas import HighWord, formula, signature, words_of
+from cancho_gpu.runtime.bundles.web.plans import PlanEntry
+from cancho_gpu.runtime.devices.formulas import signature
 from cancho_gpu.runtime.plans import (
     CodeKey,
-    Launch,
-    Parameter,
-    PlanOperand,
     PlanSpec,
-    Temporary,
     compile_each,
 )
 
@@ -61,7 +54,10 @@ class WebModule:
 
     def write(self, folder: Path) -> None:
         """Compiles the kernels and writes the folder, which appears whole or not at all."""
-        plans = [self._plan(name, spec) for name, spec in self._specs.items()]
+        plans = [
+            {"name": name, **PlanEntry(spec, self.device, self._kernels, self._buffers).as_json()}
+            for name, spec in self._specs.items()
+        ]
         codes = compile_each(self._code, self._kernels)
         kernels = [self._kernel(key, code) for key, code in codes.items()]
         weights = bytearray()
@@ -89,52 +85,6 @@ class WebModule:
         title = f"{MODULE_MAGIC.decode()}for {self.device.name}, in {self.math} math.\n"
         return "\n".join([title, *scripts, f"const MANIFEST = {json.dumps(manifest)};\n"])
 
-    def _plan(self, name: str, spec: PlanSpec) -> Json:
-        parameters = list(spec.parameters)
-        tensors = [
-            {
-                "name": t.name,
-                "mode": t.mode,
-                "dtype": t.dtype.name,
-                "type": t.type,
-                "shape": _formulas(t.shape, parameters),
-                # For each axis that is a run-time size alone, which one.
-                "sizes": [
-                    parameters.index(n.atom) if isinstance(n.atom, Var) else None for n in t.shape
-                ],
-            }
-            for t in spec.tensors
-        ]
-        return {
-            "name": name,
-            "values": [_value(value, spec) for value in parameters],
-            "tensors": tensors,
-            "temporaries": [
-                {"name": each.name, "bytes": str(formula(each.bytes, parameters))}
-                for each in spec.temporaries
-            ],
-            "preconditions": [
-                {"text": text, "slack": str(formula(slack, parameters))}
-                for text, slack in spec.preconditions
-            ],
-            "steps": [self._launch(launch, spec) for launch in spec.launches],
-        }
-
-    def _launch(self, launch: Launch, spec: PlanSpec) -> Json:
-        def place(operand: PlanOperand) -> Json:
-            if isinstance(operand, Temporary):
-                return {"at": len(spec.tensors) + spec.temporaries.index(operand)}
-            if isinstance(operand, int):
-                return {"at": operand}
-            return {"own": self._buffers.setdefault(operand.buffer, len(self._buffers))}
-
-        return {
-            "kernel": self._kernels.setdefault(launch.code_key(self.device), len(self._kernels)),
-            "operands": [place(operand) for operand in launch.operands],
-            "values": _formulas(launch.dyn_values, spec.parameters),
-            "guard": None if launch.guard is None else str(formula(launch.guard, spec.parameters)),
-        }
-
     def _kernel(self, key: CodeKey, code: Emitted) -> Json:
         called = signature(key.function, code, dict(key.layouts))
         return {
@@ -150,24 +100,6 @@ class WebModule:
             ],
             **self._back_end.describe(self._kernels[key], key.function, code),
         }
-
-
-def _formulas(values: Iterable[Index | Real | HighWord], dyn: Sequence[Parameter]) -> list[str]:
-    return [str(formula(value, dyn)) for value in values]
-
-
-def _value(value: Parameter, spec: PlanSpec) -> Json:
-    """A run-time value. An integer's range is in text, since it may pass JavaScript's numbers."""
-    described: Json = {"name": value.name, "word": words_of(spec.parameters).index(value)}
-    if isinstance(value, Var):
-        described |= {"dtype": "size", "range": ["0", str(SIZE_MAX)]}
-    else:
-        described["dtype"] = value.dtype.name
-        if value.dtype.is_integer:
-            described["range"] = [str(value.dtype.lowest), str(value.dtype.highest)]
-    if value.name in spec.fixed:
-        described["fixed"] = encoded(value, spec.fixed[value.name])
-    return described
 
 
 def _contents(buffer: _native.Buffer) -> bytes:

@@ -39,8 +39,8 @@ async function run(backEnd, own, plan, tensors, values) {
     const bytes = count(shape) * arrayType(tensor.dtype).BYTES_PER_ELEMENT;
     return backEnd.allocate(bytes, `\`${tensor.name}\`, which is ${tensor.dtype}${listed(shape)}`);
   });
-  for (const { name, bytes } of plan.temporaries) {
-    buffers.push(backEnd.allocate(Math.max(0, evaluate(bytes, words)), `\`${name}\``));
+  for (const { what, sizes } of plan.temporaries) {
+    buffers.push(backEnd.allocate(Math.max(0, ...sizes.map((bytes) => evaluate(bytes, words))), what));
   }
   const bufferOf = (operand) => (operand.own === undefined ? buffers[operand.at] : own[operand.own]);
   const steps = prepared(backEnd, plan.steps, words, bufferOf);
@@ -58,7 +58,10 @@ async function run(backEnd, own, plan, tensors, values) {
 /** Checks all that each kernel's proofs assumed, before any of them runs. */
 function prepared(backEnd, steps, parameters, bufferOf) {
   return steps.flatMap((step) => {
-    if (step.guard !== null && evaluate(step.guard, parameters) < 0) return [];
+    if (step.body) {
+      const body = prepared(backEnd, step.body, parameters, bufferOf);
+      return step.flag ? { ...step, body, flag: bufferOf(step.flag) } : { body, turns: evaluate(step.turns, parameters) };
+    }
     const kernel = MANIFEST.kernels[step.kernel];
     const words = step.values.map((formula) => evaluate(formula, parameters));
     if (words.some((word) => word !== (word | 0))) {
@@ -78,7 +81,24 @@ function prepared(backEnd, steps, parameters, bufferOf) {
 }
 
 async function replay(backEnd, steps) {
-  for (const step of steps) step.launch();
+  for (const { launch, body, turns, flag, repeats } of steps) {
+    if (launch) {
+      launch();
+    } else if (flag) {
+      while (await isSet(backEnd, flag)) {
+        await replay(backEnd, body);
+        if (!repeats) break;
+      }
+    } else {
+      for (let turn = 0; turn < turns; ++turn) await replay(backEnd, body);
+    }
+  }
+}
+
+async function isSet(backEnd, flag) {
+  const byte = new Uint8Array(1);
+  await backEnd.read([[flag, byte]]);
+  return byte[0] !== 0;
 }
 
 // ---- Formulas, which are in postfix order ----

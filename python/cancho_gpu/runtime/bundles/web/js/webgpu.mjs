@@ -41,10 +41,14 @@ async function compiled(device, kernel) {
   }
 }
 
-/** Commands gather in one encoder until something is read. */
+const MAX_PENDING = 256; // launches
+
+/** Commands gather in one encoder until something is read, or there are many. */
 class WebGpuBackEnd {
   #owned = []; // the buffers that were made since the current call began
+  #errors = []; // for each action since the last `read`, a promise of its Refusal or of null
   #encoder = null;
+  #launches = 0;
 
   constructor(device, pipelines, weights) {
     Object.assign(this, { device, pipelines, weights });
@@ -62,18 +66,23 @@ class WebGpuBackEnd {
       return await call();
     } finally {
       this.#encoder = null;
+      this.#errors = [];
       for (const handle of this.#owned) handle.destroy();
     }
   }
 
   allocate(bytes, what, usage = STORAGE | COPY_SRC | COPY_DST) {
+    const handle = this.#created(bytes, what, usage);
+    this.#owned.push(handle);
+    return { handle, bytes };
+  }
+
+  #created(bytes, what, usage) {
     const size = roundUp(Math.max(bytes, 1), 16);
     if (size > this.limit) {
       throw new Refusal("memory", `there is no room for ${what}: this device binds at most ${this.limit} bytes`);
     }
-    const handle = this.#checked(`allocate ${what}`, () => this.device.createBuffer({ size, usage }));
-    this.#owned.push(handle);
-    return { handle, bytes };
+    return this.#checked(`allocate ${what}`, () => this.device.createBuffer({ size, usage }));
   }
 
   write({ handle }, bytes) {
@@ -88,21 +97,23 @@ class WebGpuBackEnd {
   async read(pairs) {
     const capped = new Uint8Array(4);
     const copies = [[this.capped, capped], ...pairs].map(([buffer, bytes]) => {
-      const { handle } = this.allocate(bytes.length, "a copy of a result", MAP_READ | COPY_DST);
+      const handle = this.#created(bytes.length, "a copy of a result", MAP_READ | COPY_DST);
       this.#copy(buffer.handle, 0, handle, 0, bytes.length);
       return { handle, bytes };
     });
-    this.#checked("run the kernels", () => this.device.queue.submit([this.#encoder.finish()]));
-    this.#encoder = null;
-    const failure = (await Promise.all(this.#errors.splice(0))).find(Boolean);
-    if (failure) throw failure;
-    await Promise.all(copies.map(({ handle }) => handle.mapAsync(MAP_READ))).catch((error) => {
-      throw new Refusal("device", `WebGPU cannot read a result, as when its device is lost: ${error.message}`);
-    });
-    for (const { handle, bytes } of copies) {
-      bytes.set(new Uint8Array(handle.getMappedRange(), 0, bytes.length));
-      handle.destroy();
-      if (capped[0]) throw new Refusal("device", "this driver ends a thread's loops early, and a kernel has longer ones");
+    this.#submit();
+    try {
+      const failure = (await Promise.all(this.#errors.splice(0))).find(Boolean);
+      if (failure) throw failure;
+      await Promise.all(copies.map(({ handle }) => handle.mapAsync(MAP_READ))).catch((error) => {
+        throw new Refusal("device", `WebGPU cannot read a result, as when its device is lost: ${error.message}`);
+      });
+      for (const { handle, bytes } of copies) {
+        bytes.set(new Uint8Array(handle.getMappedRange(), 0, bytes.length));
+        if (capped[0]) throw new Refusal("device", "this driver ends a thread's loops early, and a kernel has longer ones");
+      }
+    } finally {
+      for (const { handle } of copies) handle.destroy();
     }
   }
 
@@ -145,7 +156,13 @@ class WebGpuBackEnd {
       for (const { handle, start, size, isWritten } of pooled) {
         if (isWritten) this.#copy(pool.handle, start, handle, 0, size);
       }
+      if (++this.#launches % MAX_PENDING === 0) this.#submit();
     };
+  }
+
+  #submit() {
+    this.#checked("run the kernels", () => this.device.queue.submit([this.#encoder.finish()]));
+    this.#encoder = null;
   }
 
   #commands() {
@@ -155,8 +172,6 @@ class WebGpuBackEnd {
   #copy(source, from, target, to, size) {
     this.#commands().copyBufferToBuffer(source, from, target, to, roundUp(size, 4));
   }
-
-  #errors = []; // for each action since the last `read`, a promise of its Refusal or of null
 
   /** Does `action`. WebGPU reports a failure only later, so the next `read` throws it. */
   #checked(what, action) {
