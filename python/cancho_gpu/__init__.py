@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cancho_gpu import hlo, ops, random
+    from cancho_gpu import fft, hlo, linalg, ops, random
     from cancho_gpu.arrays.array import Array
     from cancho_gpu.arrays.autodiff.transforms import grad, jvp, value_and_grad, vjp
     from cancho_gpu.arrays.derivatives import custom_vjp, stop_gradient
@@ -38,9 +38,11 @@ __all__ = [
     "custom_vjp",
     "devices",
     "grad",
+    "fft",
     "hlo",
     "jit",
     "jvp",
+    "linalg",
     "load",
     "ops",
     "parse",
@@ -78,7 +80,7 @@ def load_ipython_extension(shell: object) -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("hlo", "ops", "random"):
+        if name in ("fft", "hlo", "linalg", "ops", "random"):
             return import_module(f"{__name__}.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

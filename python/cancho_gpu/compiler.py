@@ -88,13 +88,18 @@ class Template:
         if not self.algo.is_plan:
             return self.function(constants, target, tiles)
 
+        built: dict[object, Function] = {}  # a plan may launch one kernel many times
+
         def kernel(
             algo: Definition[frontend.Algo], known: dict[str, Constant], set_tiles: dict[str, float]
         ) -> Function:
             names = {name.text for name in algo.node.tile_names}
             chosen = {name: size for name, size in (tiles or {}).items() if name in names}
-            template = Template(algo.module, algo.node.name.text)
-            return template.function(known, target, set_tiles | chosen)
+            key = (algo.node.name.span, repr(known), repr(set_tiles))
+            if key not in built:
+                template = Template(algo.module, algo.node.name.text)
+                built[key] = template.function(known, target, set_tiles | chosen)
+            return built[key]
 
         plan = elaborate_plan(self._definition, constants, target, kernel)
         check_plan(plan)

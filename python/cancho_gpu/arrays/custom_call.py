@@ -57,13 +57,14 @@ def call_library(
 ) -> list[Node]:
     """The arrays that an algo or a plan of one of our own files writes."""
     settings = [(name, str(v) if isinstance(v, DType) else v) for name, v in constants.items()]
-    return call(_whole(file), *operands, constants=settings, given=given, linkage=Linkage(entry))
+    text = standalone_text(_KERNELS / f"{file}.chx")
+    return call(text, *operands, constants=settings, given=given, linkage=Linkage(entry))
 
 
 @functools.cache
-def _whole(file: str) -> str:
+def standalone_text(file: Path) -> str:
     """A file's text after that of the files which it uses, so that it stands alone."""
-    template = builtin(_KERNELS / f"{file}.chx")
+    template = builtin(file)
     text = "\n".join(source.text for source in (*template.used, template.module.source))
     return re.sub(r'^use ".*"\n', "", text, flags=re.MULTILINE)
 
