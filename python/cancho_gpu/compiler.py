@@ -114,7 +114,7 @@ class Template:
         """The checked kernel for `target`. `tiles` replace the tile sizes of its schedule.
 
         A target takes its own schedule, else that of the nearest GPU that has one, else the tile
-        sizes of the file's first.
+        sizes of the file's first. Those decide the order of sums, so in `strict` all take them.
         """
 
         if self.algo.is_plan:
@@ -122,6 +122,9 @@ class Template:
             raise Refusal("usage", message, self.algo.name.span)
 
         def with_tiles(schedule: Schedule) -> Schedule:
+            if target.is_strict:
+                first = self._first_schedule(target)
+                schedule = replace(schedule, tiles=first.tiles, chunk=first.chunk)
             return replace(schedule, tiles={**schedule.tiles, **(tiles or {})})
 
         if target.name in self._schedules:

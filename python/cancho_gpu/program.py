@@ -15,12 +15,7 @@ from cancho_gpu.compiler import Template
 from cancho_gpu.diagnostics import Refusal, suggestion
 from cancho_gpu.frontend.infer_constants import wrong_count
 from cancho_gpu.ir.packed import TENSOR_TYPES
-from cancho_gpu.ir.targets import (
-    TARGETS,
-    Target,
-    require_math_tier,
-    target_named,
-)
+from cancho_gpu.ir.targets import TARGETS, Target, require_math_tier, target_named
 from cancho_gpu.ir.tile import Function
 from cancho_gpu.ir.tile_plan import Entry
 from cancho_gpu.runtime.arguments import Arguments, as_list, as_size, one_or_tuple, settle_out
@@ -224,12 +219,14 @@ class Kernel:
         assert isinstance(function, Function)
         return function
 
-    def emit(self, target: str, *, math: str = "exact") -> Emitted | EmittedPlan:
+    def emit(
+        self, target: str, *, math: str = "exact", f64: str = "hardware"
+    ) -> Emitted | EmittedPlan:
         """The source for `target`: an `EmittedPlan` for a plan, or for sums that take launches."""
         from cancho_gpu.launches import emit_entry
 
-        require_math_tier(math)
-        return emit_entry(self._entry_to_lower(target_named(target), math), math)
+        configured = target_named(target).configured(math, f64)
+        return emit_entry(self._entry_to_lower(configured, math), math)
 
     def _entry_to_lower(self, target: Target, math: str) -> Entry:
         """The entry, after a warning to the caller's caller if a tile is too large for a GPU."""
@@ -258,12 +255,14 @@ class Kernel:
         threads: int | None = None,
         weights: Mapping[str, Any] | None = None,
         tuned: bool = True,
+        f64: str = "hardware",
     ) -> Compiled:
         """Compiles for a device, and returns the kernel as a function.
 
         `weights` maps `in` tensors that stay the same to their arrays. They are copied once, in
         the layout that is fastest there, and are left out of the calls. Schedules that `tune`
         has kept are used, unless `tuned` is false or `specialize` was given `tiles`.
+        `f64="software"` lets a device that has no f64 compute it with integers.
         """
         from cancho_gpu.runtime.calls.compiled import Compiled
         from cancho_gpu.runtime.devices.registry import open_device
@@ -274,7 +273,7 @@ class Kernel:
         tuning = None
         if tuned and not self._tiles:
             tuning = functools.partial(apply_tuning, device=opened, math=math)
-        function = self._entry_to_lower(opened.target, math)
+        function = self._entry_to_lower(opened.target.configured(math, f64), math)
         return Compiled(function, opened, math, {} if weights is None else weights, tuning)
 
     def profile(
@@ -286,6 +285,7 @@ class Kernel:
         threads: int | None = None,
         weights: Mapping[str, Any] | None = None,
         tuned: bool = True,
+        f64: str = "hardware",
         **values: float,
     ) -> CallProfile:
         """Compiles, and times each launch of a call, by default on its arrays' device.
@@ -295,7 +295,9 @@ class Kernel:
         from cancho_gpu.runtime.calls.array_specs import named_device
 
         where = device or named_device(arrays)
-        compiled = self.compile(where, math=math, threads=threads, weights=weights, tuned=tuned)
+        compiled = self.compile(
+            where, math=math, threads=threads, weights=weights, tuned=tuned, f64=f64
+        )
         return compiled._profile(arrays, values)
 
     def tune(
@@ -308,6 +310,7 @@ class Kernel:
         weights: Mapping[str, Any] | None = None,
         seconds: float = 30,
         progress: bool = True,
+        f64: str = "hardware",
         **values: float,
     ) -> Tuning:
         """Searches for a faster schedule for at most `seconds`, and keeps it for `compile`.
@@ -328,7 +331,7 @@ class Kernel:
             raise Refusal("usage", message)
         with budget_of(seconds, shows=progress) as budget:
             opened = open_device(named_device(arrays) if device is _CPU else device, threads)
-            function = self._entry(opened.target)
+            function = self._entry(opened.target.configured(math, f64))
             held = weight_arrays(function, {} if weights is None else weights)
             given = dict(held)
             if arrays:

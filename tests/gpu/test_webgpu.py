@@ -152,7 +152,8 @@ def test_what_it_cannot_do_is_refused_when_compiling(device):
     def refusal(rule, text):
         return refused(rule, specialize(text).compile, "webgpu").message
 
-    assert refusal("lowering", DOUBLE.format("f64")) == "webgpu has no f64"
+    message = refusal("lowering", DOUBLE.format("f64"))
+    assert message == 'webgpu has no f64, unless you ask for it with `f64="software"`'
     vast = "algo vast in x: f32[65536, 32768] out y: f32[1, 1] { store load x[0, 0 ; 1, 1] -> y }"
     assert re.match("`x` has 8589934592 bytes, .* largest buffer", refusal("device", vast))
     assert "largest buffer" in refused("device", device.native.allocate, 1 << 33).message

@@ -39,6 +39,11 @@ Sites = Mapping[ir.TensorParam, Sequence[Site]]
 Replacements = Mapping[ir.TensorParam, Replacement]
 
 
+def sums_as_gpu(function: ir.Function) -> bool:
+    """Whether the kernel's sums take the order that suits a GPU, as all do in `strict`."""
+    return function.target.is_gpu or function.target.is_strict
+
+
 def launch_in_turns(plan: PlanBuilder, axes: Sequence[Var], replacements: Replacements) -> None:
     """Launches the kernel with some `axes` of its grid as loops."""
     function = plan.function
@@ -125,7 +130,7 @@ def _add_to_copy(
 
 def _strip_count(function: ir.Function, sites: Sites, turns: Index, parallel: Index) -> Index:
     """Enough strips to fill the device beside the `parallel` instances, if the copies are cheap."""
-    is_gpu = function.target.is_gpu
+    is_gpu = sums_as_gpu(function)
     elements = sum((product(tensor.shape) for tensor in sites), index(0))
     copy_bytes = sum((product(t.shape) * t.dtype.compute.size for t in sites), index(0))
     each = (site.elements_per_instance(function.dyn) for group in sites.values() for site in group)

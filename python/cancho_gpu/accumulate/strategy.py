@@ -10,12 +10,13 @@ from cancho_gpu.accumulate.builder import PlanBuilder
 from cancho_gpu.accumulate.copying import OpCopier, Replacement, in_place
 from cancho_gpu.accumulate.instances import instance_key, launch_sorted
 from cancho_gpu.accumulate.logs import StoreLog, can_log
-from cancho_gpu.accumulate.partials import launch_in_turns, launch_with_partials
+from cancho_gpu.accumulate.partials import launch_in_turns, launch_with_partials, sums_as_gpu
 from cancho_gpu.accumulate.sites import Site, add_sites, is_only_added_to, picked_variables
 from cancho_gpu.check.races import axes_that_meet
 from cancho_gpu.ir import tile as ir
 from cancho_gpu.ir.index import Var, product
 from cancho_gpu.ir.tile_plan import PlanFunction
+from cancho_gpu.ir.types import F64
 
 _SMALL_TENSOR = 1 << 14  # elements, up to which copies cost less than a sort
 
@@ -27,9 +28,12 @@ def without_add_stores(
 
     On a GPU, integers keep their atomics, and so do floats in `fast`. A CPU's atomics are slow, so
     there floats are always rewritten, and integers if partial sums suit them. A CPU's count of
-    `threads`, if it is known, affects the plan's speed but no bit of its results.
+    `threads`, if it is known, affects the plan's speed but no bit of its results. In `strict`, a
+    CPU takes a GPU's plan. Software f64 has no atomics.
     """
-    if (function.target.is_gpu and math != "exact") or not add_sites(function):
+    target, sites = function.target, add_sites(function)
+    has_atomics = target.has_f64 or all(tensor.dtype is not F64 for tensor in sites)
+    if (target.is_gpu and math == "fast" and has_atomics) or not sites:
         return None
     return _rewritten(function, threads)
 
@@ -49,7 +53,7 @@ class _Sums:
         self.sites: dict[ir.TensorParam, list[Site]] = {}
         self._meeting: dict[ir.TensorParam, list[Var]] = {}  # only of tensors where any meet
         for tensor, sites in add_sites(function).items():
-            if tensor.dtype.is_integer and function.target.is_gpu:
+            if tensor.dtype.is_integer and sums_as_gpu(function):
                 continue
             axes = axes_that_meet(function, tensor)
             suits_partials = is_only_added_to(function, sites) and not self._needs_sort(sites)
@@ -108,7 +112,7 @@ class _Sums:
         scattered = [site for site in sites if site.picked_axes(self._picked)]
         if not scattered or product(sites[0].window.tensor.shape).interval[1] <= _SMALL_TENSOR:
             return False
-        if self._function.target.is_gpu:
+        if sums_as_gpu(self._function):
             return True
         # A CPU adds a few elements in less time than it takes to sort their key.
         widest = max(site.elements_per_key(self._key_axis(site)) for site in scattered)

@@ -32,6 +32,7 @@ class _Options(NamedTuple):
     math: str = "exact"
     threads: int | None = None
     seconds: float | None = None
+    f64: str = "hardware"
     donated: tuple[str, ...] = ()  # parameters
 
 
@@ -51,6 +52,7 @@ def jit(
     math: str = "exact",
     threads: int | None = None,
     seconds: float | None = None,
+    f64: str = "hardware",
     donate: str | Sequence[str] = (),
     axes: Mapping[str, str] | None = None,
     **named: str,
@@ -60,13 +62,15 @@ def jit(
     Keywords name the axes of the parameters, and `axes` those of any that is called like an option.
     A call may overwrite the arrays of the parameters in `donate`, and give them back as results.
     """
-    require_settings(math, seconds)
+    require_settings(math, seconds, f64)
     declared = {name: parsed_axes(name, text) for name, text in {**(axes or {}), **named}.items()}
     if not isinstance(donate, str | list | tuple):
         raise Refusal("usage", f"`donate` takes the names of parameters, not {donate!r:.40}")
     donated = donate.replace(",", " ").split() if isinstance(donate, str) else map(str, donate)
     decorate = functools.partial(
-        Jitted, declared=declared, options=_Options(device, math, threads, seconds, (*donated,))
+        Jitted,
+        declared=declared,
+        options=_Options(device, math, threads, seconds, f64, (*donated,)),
     )
     return decorate if function is None else decorate(function)
 
@@ -147,11 +151,11 @@ class Jitted:
         self, args: Any, keywords: Any
     ) -> tuple[Executable, list[object], list[ArraySpec]]:
         program, arrays, given = self._recorded(args, keywords)
-        name, math, threads, seconds, _ = self._options
+        name, math, threads, seconds, f64, _ = self._options
         device = device_of(arrays, given)
         if not device or threads or name not in (None, device.name):
             device = open_device(name or (device.name if device else "cpu"), threads)
-        return program._on(device, math, seconds), arrays, given
+        return program._on(device, math, seconds, f64), arrays, given
 
     def record(self, *args: Any, **keywords: Any) -> Recorded:
         """The program for calls like this one. Nothing runs."""
@@ -161,7 +165,7 @@ class Jitted:
         """The source of the latest call's kernels."""
         if not self._latest:
             raise Refusal("usage", f"`{self._name}` has no kernels before a call, or a `record`")
-        return self._latest.chx(target)
+        return self._latest.chx(target, math=self._options.math)
 
     def _axes(self, name: str, given: ArraySpec) -> tuple[Axis, ...]:
         if name in self._declared:

@@ -15,7 +15,7 @@ from cancho_gpu.arrays.executable import Executable, specs_of
 from cancho_gpu.arrays.tracing import Graph
 from cancho_gpu.diagnostics import Refusal, Source
 from cancho_gpu.fmt import format_source
-from cancho_gpu.ir.targets import Target, require_math_tier, target_named
+from cancho_gpu.ir.targets import Target, require_f64_mode, require_math_tier, target_named
 from cancho_gpu.runtime.calls.array_specs import device_of
 from cancho_gpu.runtime.devices.device import Device
 from cancho_gpu.runtime.devices.registry import open_device
@@ -30,7 +30,7 @@ class Recorded:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._stages: dict[Target, Stages] = {}
-        self._executables: dict[tuple[Device, str], Executable] = {}
+        self._executables: dict[tuple[Device, str, str], Executable] = {}
 
     def __repr__(self) -> str:
         return f"<Recorded {self._graph.signature}>"
@@ -46,14 +46,14 @@ class Recorded:
             self._stages[target] = Stages(self._graph.outputs, target, self._graph.donated_inputs)
         return self._stages[target]
 
-    def _on(self, device: Device, math: str, seconds: float | None = None) -> Executable:
-        if (device, math) not in self._executables:
+    def _on(
+        self, device: Device, math: str, seconds: float | None = None, f64: str = "hardware"
+    ) -> Executable:
+        if (key := (device, math, f64)) not in self._executables:
             deadline = None if seconds is None else time.monotonic() + seconds
-            stages = self._staged(device.target)
-            self._executables[device, math] = Executable(
-                self._graph, stages, device, math, deadline
-            )
-        return self._executables[device, math]
+            stages = self._staged(device.target.configured(math, f64))
+            self._executables[key] = Executable(self._graph, stages, device, math, deadline)
+        return self._executables[key]
 
     def compile(
         self,
@@ -62,15 +62,16 @@ class Recorded:
         math: str = "exact",
         threads: int | None = None,
         seconds: float | None = None,
+        f64: str = "hardware",
     ) -> Executable:
         """Compiles it for one device. If that takes more than `seconds`, it is refused."""
-        require_settings(math, seconds)
-        return self._on(open_device(device, threads), math, seconds)
+        require_settings(math, seconds, f64)
+        return self._on(open_device(device, threads), math, seconds, f64)
 
-    def chx(self, target: str = "cpu") -> list[str]:
+    def chx(self, target: str = "cpu", *, math: str = "exact") -> list[str]:
         """The source of each kernel, in the order of their launches."""
         texts = []
-        for stage in stages_in(self._staged(target_named(target)).steps):
+        for stage in stages_in(self._staged(target_named(target).configured(math)).steps):
             words = [f"{name}={value}" for name, value in stage.constants]
             if stage.linkage.entry:
                 words += ["--entry", stage.linkage.entry]
@@ -98,6 +99,7 @@ class Recorded:
         isa: str | None = None,
         math: str = "exact",
         most: Mapping[str, int] | None = None,
+        f64: str = "hardware",
     ) -> None:
         """Writes a bundle, or for `wasm` and `webgpu` an ES module.
 
@@ -110,12 +112,13 @@ class Recorded:
         require_math_tier(math)
         require_replaceable(Path(folder))
         bundle = aot_builder(device, isa, math)
-        stages = self._staged(bundle.device.target)
+        stages = self._staged(bundle.device.target.configured(math, f64))
         add_program(bundle, self._graph, stages, most or {})
         bundle.write(Path(folder))
 
 
-def require_settings(math: str, seconds: object) -> None:
+def require_settings(math: str, seconds: object, f64: str) -> None:
     require_math_tier(math)
+    require_f64_mode(f64)
     if seconds is not None and not (isinstance(seconds, int | float) and 0 <= seconds < 1e9):
         raise Refusal("usage", f"seconds must be a number from 0 up, not {seconds!r:.40}")

@@ -8,6 +8,8 @@ from cancho_gpu.diagnostics import Fix, Refusal
 from cancho_gpu.ir.tile import Block, Function, Loop, Op, Tile, walk_scoped
 from cancho_gpu.ir.types import Space
 
+_STRICT_TILES = "note: in `strict` math, every target takes the tile sizes of the first schedule"
+
 
 def refusals(function: Function) -> Iterator[Refusal]:
     target = function.target
@@ -24,6 +26,7 @@ def refusals(function: Function) -> Iterator[Refusal]:
                 label=f"{_bytes(op.made):,} bytes",
                 related=[(t.span, f"{_bytes([t]):,} bytes") for t in _live_at(op, function)[:4]],
                 fix=Fix("use smaller tiles, or f16, or move a tile sooner"),
+                notes=[_STRICT_TILES] if target.is_strict else [],
             )
             return
 

@@ -25,10 +25,11 @@ def add_kernels(
     entries: Sequence[str],
     weights: Sequence[tuple[str, str]],
     report: Report,
+    f64: str,
 ) -> list[str]:
     """Adds a plan for each FILE among the command's `words`, and gives their names."""
     jobs = _jobs(words, entries, report)
-    plans = _named([(job, job.function(bundle.device.target)) for job in jobs])
+    plans = _named([(job, job.function(bundle.device.target, bundle.math, f64)) for job in jobs])
     paths = _paths(plans, weights)
     laid_out: dict[object, BuiltInWeights] = {}
     for name, (job, function) in plans.items():

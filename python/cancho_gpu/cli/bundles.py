@@ -29,6 +29,7 @@ _C_API = {"cmake": "lib/cmake/cancho", "include": "include", "lib": "lib"}
 @click.option(
     "--math", type=click.Choice(MATH_TIERS), help="[default: exact for kernels, fast for a model]"
 )
+@options.f64
 @click.option(
     "--weights",
     nargs=2,
@@ -51,6 +52,7 @@ def build(
     device: str,
     isa: str | None,
     math: str | None,
+    f64: str,
     weights: Sequence[tuple[str, str]],
     entries: Sequence[str],
     untuned: bool,
@@ -74,6 +76,8 @@ def build(
             raise Refusal("usage", message)
         if not is_model and cache_type != "auto":
             raise Refusal("usage", "`--cache-type` is for a MODEL")
+        if is_model and f64 != "hardware":
+            raise Refusal("usage", "`--f64` is for a FILE")
         require_replaceable(folder)
         tier = math or ("fast" if is_model else "exact")
         bundle = aot_builder(device, isa, tier, tuned=not untuned, report=report.warn)
@@ -84,7 +88,7 @@ def build(
                 message = f"`{words[0]}` is no .chx file, and a module for {device} holds no MODEL"
                 raise Refusal("usage", message)
             add_model(bundle, words[0], cache_type)
-        names = words if is_model else add_kernels(bundle, words, entries, weights, report)
+        names = words if is_model else add_kernels(bundle, words, entries, weights, report, f64)
         bundle.write(folder)
         needs = ""
         if isinstance(bundle, Bundle):

@@ -49,8 +49,8 @@ class Job:
             raise self.template.no_schedule()
         return self.template.targets
 
-    def function(self, target: Target, math: str = "exact") -> Entry:
-        entry = self.template.checked(self._constants, target)
+    def function(self, target: Target, math: str = "exact", f64: str = "hardware") -> Entry:
+        entry = self.template.checked(self._constants, target.configured(math, f64))
         for notice in self.template.notices_for(entry, self._constants):
             self._report.warn(notice.summary)
         if target.is_gpu:

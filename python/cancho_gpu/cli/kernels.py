@@ -85,6 +85,7 @@ def check(
 @_target
 @_interpret
 @options.math("exact")
+@options.f64
 @click.option(
     "--stage",
     type=click.Choice(["tile", "loop", "source"]),
@@ -101,6 +102,7 @@ def emit(
     target: str | None,
     interprets: bool,
     math: str,
+    f64: str,
     stage: str,
     form: str,
     colour: str,
@@ -110,7 +112,7 @@ def emit(
 
     with Report(form, colour).shown() as report:
         job, done = Job(file, settings, report, entry), []
-        for function in (job.function(each, math) for each in job.targets(target)):
+        for function in (job.function(each, math, f64) for each in job.targets(target)):
             summaries = job.summaries(function) if interprets else []
             for output in outputs_of(function, folder, math, stage):
                 done.append((function.target.name, output, summaries))
@@ -143,6 +145,7 @@ class _OptionalPath(click.Command):
 @click.option("--target", metavar="T", help="Interpret it for this target, on no device.")
 @options.device("cpu")
 @options.math("exact")
+@options.f64
 @options.threads
 @options.inputs
 @click.option(
@@ -163,6 +166,7 @@ def run(
     target: str | None,
     device: str,
     math: str,
+    f64: str,
     threads: int | None,
     inputs: Sequence[tuple[str, str]],
     outputs: Sequence[tuple[str, str]],
@@ -183,7 +187,7 @@ def run(
     with Report().shown() as report:
         job = Job(file, settings, report, entry)
         opened = open_device(device, threads)
-        function = job.function(opened.target)
+        function = job.function(opened.target, math, f64)
         writable = [tensor for tensor in function.tensors if tensor.is_written]
         wanted = [(named_tensor("--out", name, writable), path) for name, path in outputs]
         given = read_inputs(job, function, inputs)

@@ -10,7 +10,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from cancho_gpu.ir.targets import MATH_TIERS
+from cancho_gpu.ir.targets import F64_MODES, MATH_TIERS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -148,7 +148,18 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 def math(default: str) -> Decorator:
-    meaning = "`fast` may round a product's operands."
+    meaning = (
+        "`fast` may round a product's operands; `strict` gives all devices the same bits."
+    )
     return click.option(
         "--math", type=click.Choice(MATH_TIERS), default=default, show_default=True, help=meaning
     )
+
+
+f64 = click.option(
+    "--f64",
+    type=click.Choice(F64_MODES),
+    default="hardware",
+    show_default=True,
+    help="`software` computes f64 with integers on Metal and WebGPU, which have none.",
+)

@@ -33,6 +33,7 @@ _KERNEL_SECONDS, _MODEL_SECONDS = 30, 120
 )
 @click.option("--device", metavar="D", help="Where to run.  [default: as `run` or `generate`]")
 @click.option("--math", type=click.Choice(MATH_TIERS), help="[default: as `run` or `generate`]")
+@options.f64
 @options.entry
 @options.threads
 @options.cache_type
@@ -48,6 +49,7 @@ def tune(
     seconds: float | None,
     device: str | None,
     math: str | None,
+    f64: str,
     entry: str | None,
     threads: int | None,
     cache_type: str,
@@ -64,6 +66,8 @@ def tune(
         raise click.UsageError("give one of FILE, --model and --list")
     if file is None and (inputs or weights or entry):
         raise Refusal("usage", "`--entry`, `--in` and `--weights` are for a FILE")
+    if file is None and f64 != "hardware":
+        raise Refusal("usage", "`--f64` is for a FILE")
     if model is None and cache_type != "auto":
         raise Refusal("usage", "`--cache-type` is for a `--model`")
     with Report().shown() as report:
@@ -74,11 +78,11 @@ def tune(
             with budget_of(_KERNEL_SECONDS if seconds is None else seconds, shows=True) as budget:
                 job = Job(file, settings, report, entry)
                 opened = open_device(device or "cpu", threads)
-                function = job.function(opened.target)
+                tier = math or "exact"
+                function = job.function(opened.target, tier, f64)
                 readable = [tensor for tensor in function.tensors if not tensor.is_written]
                 held = {named_tensor("--weights", name, readable) for name in weights}
                 given = read_inputs(job, function, inputs)
-                tier = math or "exact"
                 tuning = tune_entry(function, opened, tier, given, held, job.values, budget)
             click.echo(f"// {_verdict(tuning)}\n{tuning.schedule}")
             if tuning.warning:

@@ -27,6 +27,8 @@ from cancho_gpu.lower.debugging import without_debugging
 from cancho_gpu.lower.layouts import Interleaved
 from cancho_gpu.lower.simd import ISAS, Isa, lower_simd
 from cancho_gpu.lower.simt import lower_simt
+from cancho_gpu.lower.softfloat.doubles import emulate_f64
+from cancho_gpu.lower.strict import in_fixed_order, make_reproducible, strict_library
 from cancho_gpu.lower.wgsl import AdapterProfile, legalize, lower_for_adapter
 
 _GPU_DIALECTS: dict[str, Callable[[], Dialect]] = {"cuda": Cuda, "hip": Hip, "metal": Metal}
@@ -61,15 +63,23 @@ def lower(
     layouts there. `profile` is the WebGPU adapter, by default the least that there can be.
     `debugs` keeps `print` and `assert`, which only an emulator can then run.
     """
+    target, library = function.target, None
+    assert target.is_strict == (math == "strict"), "the target was configured for another tier"
     if not debugs:
         function = without_debugging(function)
-    if function.target.language == "wgsl":
-        routine = lower_for_adapter(function, profile or AdapterProfile())
-    elif function.target.language == "c":
-        chosen = isa or _baseline_isa()
-        routine = lower_simd(function, chosen, math, weights or {}, reuses=isa is not None)
+    if target.is_strict:
+        function, library = in_fixed_order(function), strict_library()
+    if target.language == "wgsl":
+        routine = lower_for_adapter(function, profile or AdapterProfile(), library)
+    elif target.language == "c":
+        chosen, reuses = isa or _baseline_isa(), isa is not None
+        routine = lower_simd(function, chosen, math, weights or {}, reuses=reuses, library=library)
     else:
-        routine = lower_simt(function, math)
+        routine = lower_simt(function, math, library)
+    if target.is_strict:
+        make_reproducible(routine, target)
+    if target.has_software_f64:
+        emulate_f64(routine)
     if os.environ.get("CANCHO_GPU_VERIFY"):  # as the tests set it
         verify(routine)
     return routine
@@ -101,7 +111,8 @@ def emit_wgsl(
     function: Function, profile: AdapterProfile, windows: Sequence[int] | None = None
 ) -> Emitted:
     """The function's WGSL for one adapter. `windows` is as `Bindings` takes it."""
-    shader = legalize(function, lower(function, "exact", profile=profile), profile, windows)
+    routine = lower(function, "strict" if function.target.is_strict else "exact", profile=profile)
+    shader = legalize(function, routine, profile, windows)
     source, entry = print_shader(shader)
     return Emitted(entry, source, shader.threads, _grid(function), 0, shader.scratch_bytes)
 

@@ -41,6 +41,7 @@ class Metal(GpuDialect):
         "f8e4m3": "uchar",
         "f8e5m2": "uchar",
         "f32": "float",
+        "f64": "ulong",  # only software f64 has one, which takes it as bits
         "bool": "bool",
     }
     reserved = re.compile(

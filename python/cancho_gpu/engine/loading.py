@@ -27,12 +27,11 @@ from cancho_gpu.engine.speculation.policy import Speculation
 from cancho_gpu.engine.split.placement import SHARE_OF_FREE_MEMORY, DeviceMap
 from cancho_gpu.engine.split.runner import SplitRunner
 from cancho_gpu.engine.split.shares import DeviceShare, open_shares
-from cancho_gpu.engine.vetting import language_model, vet
+from cancho_gpu.engine.vetting import language_model, require_model_tier, vet
 from cancho_gpu.formats.checkpoint import Checkpoint
 from cancho_gpu.formats.files import watching_files
 from cancho_gpu.formats.sources.adapters import locate_adapter
 from cancho_gpu.formats.sources.locate import locate
-from cancho_gpu.ir.targets import require_math_tier
 from cancho_gpu.ir.types import HostArray
 from cancho_gpu.models import tensors_of, updates_of
 from cancho_gpu.models.draft_head import DraftHead, has_draft_head
@@ -80,7 +79,7 @@ class LoadOptions:
         return names
 
     def __post_init__(self) -> None:
-        require_math_tier(self.math)
+        require_model_tier(self.math)
         if self.spec not in (None, *_SPECS):
             message = f"spec must be one of {', '.join(_SPECS)}, not {self.spec!r:.40}"
             raise Refusal("usage", message)

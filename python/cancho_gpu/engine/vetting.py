@@ -8,11 +8,19 @@ from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.engine.checkpoint_text import CheckpointText
 from cancho_gpu.formats.checkpoint import Checkpoint
 from cancho_gpu.formats.matrices import own_type
+from cancho_gpu.ir.targets import require_math_tier
 from cancho_gpu.models import network_for, tensors_of
 from cancho_gpu.models.network import Network
 from cancho_gpu.models.pooling import pooling_model_for
 
 _KINDS = {"generate": "a language model", "embed": "an embedding model", "rerank": "a reranker"}
+
+
+def require_model_tier(math: str) -> None:
+    require_math_tier(math)
+    if math == "strict":
+        message = "a model has no `strict` math, since each device has its own kernels for it"
+        raise Refusal("usage", message, notes=["help: `exact` gives one device the same bits"])
 
 
 def wrong_task(origin: str, task: str, wanted: str) -> Refusal:

@@ -9,7 +9,8 @@ from cancho_gpu.diagnostics import Refusal, Span, suggestion
 from cancho_gpu.ir.types import BF16, F8E4M3, F8E5M2, F16, I8, U8, DType
 
 MAX_THREADS = 1024
-MATH_TIERS = ("exact", "fast")
+MATH_TIERS = ("exact", "fast", "strict")
+F64_MODES = ("hardware", "software")
 
 
 class MatrixUnit(Enum):
@@ -39,6 +40,7 @@ class Target:
     has_wave_reductions: bool = False  # one call sums a value over a wave, or finds its maximum
     has_slow_wide_indices: bool = False  # so loops should address memory in 32 bits
     checks_uniformity: bool = False  # its compiler must see that all threads reach each barrier
+    has_loose_floats: bool = False  # its compiler may reorder f32 arithmetic, and divide roughly
     has_warpgroups: bool = False  # Hopper's `wgmma`, with the bulk copies that feed it
     has_dependent_launch: bool = False  # a kernel may start before the one before it has ended
     has_byte_dot: bool = False  # a GPU's dot product of four bytes, such as dp4a
@@ -51,6 +53,16 @@ class Target:
     fallbacks: tuple[str, ...] = ()  # whose schedule serves if it has none, nearest first
     # The GPU's multiprocessors, by default an H100's. They size a model's grids only.
     cores: int = field(default=132, compare=False, repr=False)
+    # What a caller has asked for, through `configured`.
+    is_strict: bool = False  # nothing that decides a result's bits may differ from other targets
+    has_software_f64: bool = False
+
+    def configured(self, math: str, f64: str = "hardware") -> Target:
+        """The target under a caller's options. One that has f64 of its own always uses that."""
+        require_math_tier(math)
+        require_f64_mode(f64)
+        in_software = f64 == "software" and not self.has_f64
+        return replace(self, is_strict=math == "strict", has_software_f64=in_software)
 
 
 _UNSIGNED_ATOMICS = ("add_u32", "max_u32", "min_u32")
@@ -139,6 +151,7 @@ _WEBGPU = Target(
     shared_bytes=16_384,
     has_f64=False,
     checks_uniformity=True,
+    has_loose_floats=True,
     atomics=_UNSIGNED_ATOMICS,
     fallbacks=("apple-m-series", "nvidia-ada", "amd-rdna3", "amd-cdna3", *_NEWER_NVIDIA),
 )
@@ -159,7 +172,12 @@ def target_named(name: str) -> Target:
 
 def require_math_tier(math: str) -> None:
     if math not in MATH_TIERS:
-        raise Refusal("usage", f"math is `exact` or `fast`, not `{math}`")
+        raise Refusal("usage", f"math is `exact`, `fast` or `strict`, not `{math}`")
+
+
+def require_f64_mode(f64: str) -> None:
+    if f64 not in F64_MODES:
+        raise Refusal("usage", f"f64 is `hardware` or `software`, not `{f64}`")
 
 
 @dataclass(frozen=True)

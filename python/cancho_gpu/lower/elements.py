@@ -118,6 +118,10 @@ class Elements(ABC, Generic[Storage]):
         """The type in which this back end computes with `dtype`."""
         return Type(dtype.compute, self.lanes)
 
+    def sums_in_order(self, op: ir.MatMul) -> bool:
+        """Whether each sum of a product must be one chain in order of k, as in `strict`."""
+        return self.function.target.is_strict and op.result.dtype.is_float
+
     def live_rows(self, tile: Tile) -> Index:
         """How many leading positions of the first axis have to be computed."""
         return self._rows.get(tile, index(tile.shape[0] if tile.shape else 1))

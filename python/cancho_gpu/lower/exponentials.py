@@ -1,4 +1,4 @@
-"""Exponentials, logarithms and powers in f32, from series after an exact range reduction.
+"""Exponentials, logarithms and powers in f32 and f64, from series after an exact range reduction.
 
 They use only arithmetic and bit operations, so they serve scalars and vectors on every target, and
 none depends on whether a multiply-add is fused.
@@ -6,73 +6,149 @@ none depends on whether a multiply-add is fused.
 
 import math
 from collections.abc import Collection
+from decimal import Context, Decimal, localcontext
+from typing import NamedTuple
 
 from cancho_gpu.ir.loops import Const, Expr, call
-from cancho_gpu.ir.types import F32, I32, U32
+from cancho_gpu.ir.types import F32, F64, I32, I64, DType, unsigned
 from cancho_gpu.lower.builder import Builder
-from cancho_gpu.lower.functions import MathLibrary, fma, polynomial
-from cancho_gpu.lower.helpers import helper, helper_named
+from cancho_gpu.lower.functions import FRACTION_BITS, MathLibrary, exponent_bias, fma, series
+from cancho_gpu.lower.helpers import Function, helper, helper_named
 
 LN2_HIGH = 0.693145751953125  # few enough bits that its product with an exponent is exact
 LN2_LOW = math.log(2) - LN2_HIGH
-# Adding this rounds to an integer, which is left in the low bits with two exponents' biases.
-EXPONENT_SHIFT = 1.5 * 2.0**23 + 2 * 127
-
-_ATANH = [2 / (2 * n + 1) for n in range(1, 6)]
-_EXP2 = [math.log(2) ** n / math.factorial(n) for n in range(8)]
-_EXPM1 = [1 / math.factorial(n) for n in range(2, 9)]
-_EXP2_RANGE = (-151, 129)  # beyond it the result is zero or infinite
 
 
-def _clamped(x: Expr, low: float, high: float) -> Expr:
+class _Precision(NamedTuple):
+    """The constants that differ between f32 and f64."""
+
+    integer: DType  # the signed one of its size
+    ln2_low: float
+    root_half: int  # the bits of sqrt(1/2)
+    exp_degree: int
+    log_terms: int
+    expm1_range: tuple[int, int]  # beyond it the result is -1 or infinite
+    leading_bits: int  # a product of two numbers with so few is exact
+    log2_scale: tuple[float, float]  # 2 / (3 log 2): its leading bits, and the rest
+
+
+def _in_two_parts(number: Decimal, bits: int) -> tuple[float, float]:
+    high = round(number * 2**bits) / 2**bits
+    return high, float(number - Decimal(high))
+
+
+with localcontext(Context(prec=50)):
+    _LN2 = Decimal(2).ln()
+    _PRECISIONS = {
+        F32: _Precision(
+            integer=I32,
+            ln2_low=LN2_LOW,
+            root_half=0x3F3504F3,
+            exp_degree=7,
+            log_terms=5,
+            expm1_range=(-20, 89),
+            leading_bits=12,
+            log2_scale=_in_two_parts(2 / (3 * _LN2), 12),
+        ),
+        F64: _Precision(
+            integer=I64,
+            ln2_low=float(_LN2 - Decimal.from_float(LN2_HIGH)),
+            root_half=0x3FE6A09E667F3BCD,
+            exp_degree=13,
+            log_terms=12,
+            expm1_range=(-40, 710),
+            leading_bits=26,
+            log2_scale=_in_two_parts(2 / (3 * _LN2), 26),
+        ),
+    }
+
+
+def exponent_shift(dtype: DType) -> float:
+    """Adding this rounds to an integer, which is left in the low bits with two biases added."""
+    return 1.5 * 2.0 ** FRACTION_BITS[dtype] + 2 * exponent_bias(dtype)
+
+
+EXPONENT_SHIFT = exponent_shift(F32)
+
+
+def clamped(x: Expr, low: float, high: float) -> Expr:
     """The nearest value from `low` to `high`. NaN stays."""
     return (x < low).select(low, (x > high).select(high, x))
 
 
-def _times_power_of_two(b: Builder, x: Expr, shifted: Expr) -> Expr:
-    """`x * 2^n`, where `shifted` is `n + EXPONENT_SHIFT`.
+def _held_exponent(b: Builder, x: Expr) -> Expr:
+    """`x`, within the range beyond which `2^x` is zero or infinite."""
+    bias, fraction = exponent_bias(x.type.dtype), FRACTION_BITS[x.type.dtype]
+    return b.let("held", clamped(x, -bias - fraction - 1, bias + 2))
+
+
+def times_power_of_two(b: Builder, x: Expr, shifted: Expr) -> Expr:
+    """`x * 2^n`, where `shifted` is `n` plus the `exponent_shift`.
 
     The power is applied in two factors, so that subnormal results and overflow both come out right.
     """
-    half = b.let("half", shifted.bitcast(U32) >> 1 << 23)
-    return x * half.bitcast(F32) * ((shifted.bitcast(U32) << 23) - half).bitcast(F32)
+    dtype = x.type.dtype
+    bits, fraction = shifted.bitcast(unsigned(dtype.size)), FRACTION_BITS[dtype]
+    half = b.let("half", bits >> 1 << fraction)
+    return x * half.bitcast(dtype) * ((bits << fraction) - half).bitcast(dtype)
+
+
+def _exp2_near_zero(b: Builder, r: Expr) -> Expr:
+    degree = _PRECISIONS[r.type.dtype].exp_degree
+    return series(b, r, [math.log(2) ** n / math.factorial(n) for n in range(degree + 1)])
 
 
 @helper_named("power_of_two")
 def exp2(b: Builder, x: Expr) -> Expr:
-    held = b.let("held", _clamped(x, *_EXP2_RANGE))
-    shifted = b.let("shifted", held + EXPONENT_SHIFT)
-    r = b.let("r", held - (shifted - EXPONENT_SHIFT))
-    return _times_power_of_two(b, polynomial(r, _EXP2), shifted)
+    held, shift = _held_exponent(b, x), exponent_shift(x.type.dtype)
+    shifted = b.let("shifted", held + shift)
+    r = b.let("r", held - (shifted - shift))
+    return times_power_of_two(b, _exp2_near_zero(b, r), shifted)
+
+
+def reduced(b: Builder, x: Expr, n: Expr) -> Expr:
+    """`x - n log 2`, for the whole `n` that makes it least."""
+    n = b.let("n", n)
+    return b.let("r", fma(n, -_PRECISIONS[x.type.dtype].ln2_low, fma(n, -LN2_HIGH, x)))
+
+
+def expm1_near_zero(b: Builder, r: Expr) -> Expr:
+    degree = _PRECISIONS[r.type.dtype].exp_degree + 1
+    return fma(r * r, series(b, r, [1 / math.factorial(n) for n in range(2, degree + 1)]), r)
 
 
 @helper
 def expm1(b: Builder, x: Expr) -> Expr:
     """`2^n expm1(r) + 2^n - 1`, computed at half its size so that `2^n` cannot overflow."""
-    held = b.let("held", _clamped(x, -20, 89))
-    shift = 1.5 * 2.0**23 + 126
+    dtype, fraction = x.type.dtype, FRACTION_BITS[x.type.dtype]
+    held = b.let("held", clamped(x, *_PRECISIONS[dtype].expm1_range))
+    shift = 1.5 * 2.0**fraction + exponent_bias(dtype) - 1
     shifted = b.let("shifted", fma(held, 1 / math.log(2), shift))
-    n = b.let("n", shifted - shift)
-    r = b.let("r", fma(n, -LN2_LOW, fma(n, -LN2_HIGH, held)))
-    half_power = b.let("half_power", (shifted.bitcast(U32) << 23).bitcast(F32))
-    near = fma(r * r, polynomial(r, _EXPM1), r)
-    return (call("abs", x) < 2.0**-25).select(x, fma(half_power, near, half_power - 0.5) * 2)
+    r = reduced(b, held, shifted - shift)
+    half_power = (shifted.bitcast(unsigned(dtype.size)) << fraction).bitcast(dtype)
+    half_power = b.let("half_power", half_power)
+    value = fma(half_power, expm1_near_zero(b, r), half_power - 0.5) * 2
+    return (call("abs", x) < 2.0 ** (-fraction - 2)).select(x, value)
 
 
 def _split(b: Builder, x: Expr) -> tuple[Expr, Expr]:
     """The whole `e`, and the `f` from -0.3 to 0.42, for which `abs(x)` is `2^e (1 + f)`."""
-    root_half = 0x3F3504F3
-    tiny = b.let("tiny", x < 2.0**-126)
-    bits = b.let("bits", (tiny.select(x * 2.0**23, x).bitcast(I32) & 0x7FFFFFFF) - root_half)
-    exponent = b.let("exponent", (bits >> 23).convert(F32) - tiny.select(Const(x.type, 23), 0))
-    return exponent, b.let("f", ((bits & 0x7FFFFF) + root_half).bitcast(F32) - 1)
+    dtype, fraction = x.type.dtype, FRACTION_BITS[x.type.dtype]
+    integer, root_half = _PRECISIONS[dtype].integer, _PRECISIONS[dtype].root_half
+    tiny = b.let("tiny", x < 2.0 ** (1 - exponent_bias(dtype)))
+    normal = tiny.select(x * 2.0**fraction, x)
+    bits = b.let("bits", (normal.bitcast(integer) & integer.highest) - root_half)
+    exponent = (bits >> fraction).convert(I32).convert(dtype)
+    exponent = b.let("exponent", exponent - tiny.select(Const(x.type, fraction), 0))
+    return exponent, b.let("f", ((bits & (1 << fraction) - 1) + root_half).bitcast(dtype) - 1)
 
 
 def _log_near_one(b: Builder, f: Expr) -> Expr:
     """`log(1 + f)`, which is `2 atanh(s)` for an `s` with `2 s = f - s f`."""
     s = b.let("s", f / (f + 2))
     z = b.let("z", s * s)
-    return fma(s, fma(z, polynomial(z, _ATANH), -f), f)
+    atanh = [2 / (2 * n + 3) for n in range(_PRECISIONS[f.type.dtype].log_terms)]
+    return fma(s, fma(z, series(b, z, atanh), -f), f)
 
 
 def _with_edges_of_log(x: Expr, value: Expr) -> Expr:
@@ -83,7 +159,8 @@ def _with_edges_of_log(x: Expr, value: Expr) -> Expr:
 @helper
 def log(b: Builder, x: Expr) -> Expr:
     exponent, f = _split(b, x)
-    value = fma(exponent, LN2_HIGH, fma(exponent, LN2_LOW, _log_near_one(b, f)))
+    ln2_low = _PRECISIONS[x.type.dtype].ln2_low
+    value = fma(exponent, LN2_HIGH, fma(exponent, ln2_low, _log_near_one(b, f)))
     return _with_edges_of_log(x, value)
 
 
@@ -102,16 +179,19 @@ def log1p(b: Builder, x: Expr) -> Expr:
 
 
 def _leading(b: Builder, name: str, x: Expr) -> Expr:
-    """The first 12 bits of `x`. A product of two such numbers is exact."""
-    return b.let(name, (x.bitcast(U32) & 0xFFFFF000).bitcast(F32))
+    """The first half of the bits of `x`. A product of two such numbers is exact."""
+    dtype, word = x.type.dtype, unsigned(x.type.dtype.size)
+    dropped = FRACTION_BITS[dtype] + 1 - _PRECISIONS[dtype].leading_bits
+    return b.let(name, (x.bitcast(word) & word.highest >> dropped << dropped).bitcast(dtype))
 
 
 def _precise_log2(b: Builder, size: Expr) -> tuple[Expr, Expr]:
-    """The base-2 logarithm of a positive number to about 34 bits: 12 leading ones, and the rest.
+    """The base-2 logarithm of a positive number with ten bits to spare: its lead, and the rest.
 
     With `s = f / (2 + f)` it is `e + 2 / (3 log 2) * s * (3 + s^2 + 3/5 s^4 + ...)`. Each factor is
     kept in two such parts.
     """
+    precision = _PRECISIONS[size.type.dtype]
     exponent, f = _split(b, size)
     divisor = b.let("divisor", f + 2)
     s = b.let("s", f / divisor)
@@ -120,8 +200,8 @@ def _precise_log2(b: Builder, size: Expr) -> tuple[Expr, Expr]:
     s_low = b.let("s_low", remainder / divisor)
 
     z, square = b.let("z", s * s), b.let("square", s_high * s_high)
-    series = polynomial(z, [3 / (2 * n + 1) for n in range(2, 7)])
-    tail = b.let("tail", fma(z * z, series, s_low * (s_high + s)))
+    higher = series(b, z, [3 / (2 * n + 5) for n in range(precision.log_terms)])
+    tail = b.let("tail", fma(z * z, higher, s_low * (s_high + s)))
     sum_high = _leading(b, "sum_high", square + tail + 3)
     sum_low = tail - (sum_high - 3 - square)
 
@@ -130,10 +210,9 @@ def _precise_log2(b: Builder, size: Expr) -> tuple[Expr, Expr]:
     product_high = _leading(b, "product_high", head + rest)
     product_low = rest - (product_high - head)
 
-    scale = 2 / (3 * math.log(2))
-    scale_high = round(scale * 2**12) / 2**12
+    scale, (scale_high, scale_low) = 2 / (3 * math.log(2)), precision.log2_scale
     head = b.let("head", product_high * scale_high)
-    rest = b.let("rest", fma(product_high, scale - scale_high, product_low * scale))
+    rest = b.let("rest", fma(product_high, scale_low, product_low * scale))
     high = _leading(b, "high", head + rest + exponent)
     return high, b.let("low", rest - (high - exponent - head))
 
@@ -141,37 +220,47 @@ def _precise_log2(b: Builder, size: Expr) -> tuple[Expr, Expr]:
 def _power_of_positive(b: Builder, size: Expr, y: Expr) -> Expr:
     """`2^(y log2(size))` for a finite positive `size`, with the exponent kept in two parts."""
     high, low = _precise_log2(b, size)
-    bounded = b.let("bounded", _clamped(y, -(2.0**32), 2.0**32))
+    limit, shift = 2.0**y.type.dtype.bits, exponent_shift(y.type.dtype)
+    bounded = b.let("bounded", clamped(y, -limit, limit))
     y_high = _leading(b, "y_high", bounded)
     head = b.let("head", y_high * high)
     rest = b.let("rest", fma(bounded - y_high, high, bounded * low))
     total = b.let("total", head + rest)
-    held = b.let("held", _clamped(total, *_EXP2_RANGE))
-    shifted = b.let("shifted", held + EXPONENT_SHIFT)
-    r = b.let("r", held.compare("eq", total).select(head - (shifted - EXPONENT_SHIFT) + rest, 0))
-    return b.let("power", _times_power_of_two(b, polynomial(r, _EXP2), shifted))
+    held = _held_exponent(b, total)
+    shifted = b.let("shifted", held + shift)
+    r = b.let("r", held.compare("eq", total).select(head - (shifted - shift) + rest, 0))
+    return b.let("power", times_power_of_two(b, _exp2_near_zero(b, r), shifted))
 
 
 @helper
 def power(b: Builder, x: Expr, y: Expr) -> Expr:
     """`x` to the power `y`, with the special cases of C's `pow`."""
+    dtype, word = x.type.dtype, unsigned(x.type.dtype.size)
     size = b.let("size", call("abs", x))
     is_ordinary = b.let("is_ordinary", (size > 0) & (size < math.inf))
     limit = ((size > 0) ^ (y < 0)).select(Const(x.type, math.inf), 0)
     magnitude = is_ordinary.select(_power_of_positive(b, size, y), limit)
-    # From 2^24 up every number is even.
-    small = b.let("small", (call("abs", y) < 2.0**24).select(y, 0))
-    whole = b.let("whole", small.convert(I32))
-    is_whole = b.let("is_whole", whole.convert(F32).compare("eq", small))
-    sign = is_whole.select(whole.bitcast(U32) << 31 & x.bitcast(U32), 0)
-    value = (magnitude.bitcast(U32) | sign).bitcast(F32)
+    all_even = 2.0 ** (FRACTION_BITS[dtype] + 1)  # from here up
+    small = b.let("small", (call("abs", y) < all_even).select(y, 0))
+    whole = b.let("whole", small.convert(_PRECISIONS[dtype].integer))
+    is_whole = b.let("is_whole", whole.convert(dtype).compare("eq", small))
+    sign = is_whole.select(whole.bitcast(word) << word.bits - 1 & x.bitcast(word), 0)
+    value = (magnitude.bitcast(word) | sign).bitcast(dtype)
     is_nan = x.compare("ne", x) | y.compare("ne", y) | (is_ordinary & (x < 0) & ~is_whole)
     return (x.compare("eq", 1) | y.compare("eq", 0)).select(1, is_nan.select(math.nan, value))
 
 
+FUNCTIONS: dict[str, Function] = {
+    "exp2": exp2,
+    "log2": log2,
+    "expm1": expm1,
+    "log1p": log1p,
+    "pow": power,
+}
+
+
 def install(library: MathLibrary, *, but: Collection[str] = ()) -> None:
     """Gives `library` the f32 forms of `exp2`, `log2`, `expm1`, `log1p` and `pow`."""
-    own = {"exp2": exp2, "log2": log2, "expm1": expm1, "log1p": log1p, "pow": power}
-    for name, function in own.items():
+    for name, function in FUNCTIONS.items():
         if name not in but:
             library.override_f32(name, function)

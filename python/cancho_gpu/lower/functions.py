@@ -9,10 +9,17 @@ import functools
 import math
 from collections.abc import Sequence
 
+from cancho_gpu.ir.index import index
 from cancho_gpu.ir.loops import Const, Expr, call
-from cancho_gpu.ir.types import F32, I32, I64, U32, U64, DType, unsigned
+from cancho_gpu.ir.types import F32, F64, I32, I64, U32, U64, DType, unsigned
 from cancho_gpu.lower.builder import Builder
-from cancho_gpu.lower.helpers import Function, HelperTemplate, helper
+from cancho_gpu.lower.helpers import Function, HelperTemplate, helper, helper_named
+
+FRACTION_BITS = {F32: 23, F64: 52}
+
+
+def exponent_bias(dtype: DType) -> int:
+    return (1 << dtype.bits - FRACTION_BITS[dtype] - 2) - 1
 
 
 def fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
@@ -29,6 +36,20 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return total
 
 
+def series(b: Builder, x: Expr, coefficients: Sequence[float]) -> Expr:
+    """As `polynomial`, but in f64 as a loop, so that software f64 need not repeat its steps."""
+    if x.type.dtype is not F64:
+        return polynomial(x, coefficients)
+    count = len(coefficients) - 1
+    terms = b.array("terms", x.type, (count,))
+    for at, coefficient in enumerate(reversed(coefficients[:-1])):
+        b.assign(terms[index(at)], Const(x.type, coefficient))
+    total = b.variable("total", Const(x.type, coefficients[-1]))
+    with b.loop("n", count, unroll=True) as n:
+        b.assign(total, fma(total, x, terms[n]))
+    return total
+
+
 def with_sign_of(x: Expr, magnitude: Expr) -> Expr:
     """A non-negative `magnitude` with the sign bit of `x`."""
     word = unsigned(x.type.dtype.size)
@@ -37,12 +58,24 @@ def with_sign_of(x: Expr, magnitude: Expr) -> Expr:
 
 def sine_in_quadrant(b: Builder, r: Expr, quarter: Expr) -> Expr:
     """The sine of `quarter` quarter turns plus `r`, which is at most an eighth of a turn."""
-    sine_series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5)]
-    cosine_series = [(-1) ** n / math.factorial(2 * n) for n in range(6)]
+    terms = 9 if r.type.dtype is F64 else 5
+    sine_series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, terms)]
+    cosine_series = [(-1) ** n / math.factorial(2 * n) for n in range(terms + 1)]
     z, quarter = b.let("z", r * r), b.let("quarter", quarter)
-    sine = r.compare("eq", 0).select(r, fma(r * z, polynomial(z, sine_series), r))
-    size = b.let("size", (quarter & 1).compare("eq", 0).select(sine, polynomial(z, cosine_series)))
+    sine = r.compare("eq", 0).select(r, fma(r * z, series(b, z, sine_series), r))
+    size = b.let("size", (quarter & 1).compare("eq", 0).select(sine, series(b, z, cosine_series)))
     return (quarter & 2).compare("eq", 0).select(size, -size)
+
+
+@functools.cache
+def two_over_pi(bits: int) -> int:
+    """The integer part of `2 / pi * 2**bits`, by Machin's formula."""
+    one = 1 << 2 * bits
+
+    def arctan_of_inverse(n: int) -> int:
+        return sum((-1) ** i * one // ((2 * i + 1) * int(n ** (2 * i + 1))) for i in range(bits))
+
+    return (one << bits + 1) // (16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239))
 
 
 # Integers, which wrap and never trap
@@ -81,6 +114,17 @@ def unsigned_mulhi(a: Expr, b: Expr) -> Expr:
     if a.type.dtype is U64:
         return _mulhi_in_halves(a, b)
     return (a.convert(U64) * b.convert(U64) >> 32).convert(U32)
+
+
+@helper
+def leading_zeros(b: Builder, x: Expr) -> Expr:
+    """How many zeros a u64 starts with, as an i32, by a float's exponent. It is over 63 for 0."""
+    high = b.let("high", (x >> 32).convert(U32))
+    is_low = b.let("is_low", high.compare("eq", 0))
+    word = b.let("word", is_low.select(x.convert(U32), high))
+    # With no two set bits side by side, no rounding can carry into the exponent.
+    field = (word & ~(word >> 1)).convert(F32).bitcast(I32) >> 23
+    return is_low.select(Const(field.type, 127 + 63), 127 + 31) - field
 
 
 def _negate(x: Expr) -> Expr:
@@ -152,6 +196,12 @@ def _max(_: Builder, a: Expr, b: Expr) -> Expr:
 @helper
 def _min(_: Builder, a: Expr, b: Expr) -> Expr:
     return _replace_if(b < a, a, b)
+
+
+@helper_named("chosen")
+def extreme(_: Builder, a: Expr, b: Expr, *, kind: str) -> Expr:
+    """The primitive `greater` or `lesser` as a CPU has it: `b` if they are equal or one is NaN."""
+    return (a > b if kind == "greater" else a < b).select(a, b)
 
 
 def _ordered_bits(x: Expr) -> Expr:

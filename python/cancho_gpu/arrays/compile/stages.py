@@ -14,7 +14,7 @@ from cancho_gpu.arrays.compile.tiling import NeedsMaterializing
 from cancho_gpu.arrays.graph import Node, loop_operands, make, topological_order, zeros
 from cancho_gpu.arrays.kernel_files import Linkage, entry_of
 from cancho_gpu.ir.packed_array import Packed
-from cancho_gpu.ir.targets import Target
+from cancho_gpu.ir.targets import TARGETS, Target
 from cancho_gpu.ir.tile_plan import Entry
 from cancho_gpu.launches import filled_tensors
 
@@ -39,11 +39,13 @@ class Stages:
         self, outputs: Sequence[Node], target: Target, donated: Collection[Node] = ()
     ) -> None:
         self._target = target
+        # Tiles decide the order of sums, so in `strict` all targets run the least one's kernels.
+        self._tiled_for = TARGETS["webgpu"] if target.is_strict else target
         self._before: dict[Node, list[Node]] = {}  # what a call or a loop needs done
         self._moved: dict[Node, Materialized] = {}  # copies that are written in another's place
         self._stored: set[Node] = set()
         roots, self.results = list[Node](), list[Materialized]()
-        for node in inlined(outputs, target):
+        for node in inlined(outputs, self._tiled_for):
             if (array := self._array_of(node)).op in ("input", "constant") or array in self.results:
                 node = _copy(node)
             roots.append(_unshaped(node))
@@ -146,7 +148,7 @@ class Stages:
     def _kernel(self, node: Node) -> Fused:
         while True:
             try:
-                return fuse([node], self._stored, self._target)
+                return fuse([node], self._stored, self._tiled_for)
             except NeedsMaterializing as needed:
                 self._store(needed.node)
 
@@ -184,7 +186,7 @@ class Stages:
             return None
         try:
             is_related = set(first.tensors) & set(second.tensors)
-            return fuse(nodes, self._stored, self._target) if is_related else None
+            return fuse(nodes, self._stored, self._tiled_for) if is_related else None
         except NeedsMaterializing:
             return None
 

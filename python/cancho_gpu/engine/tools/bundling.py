@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from cancho_gpu.engine.cache.windows import STEP_PAGES, window_pages
-from cancho_gpu.engine.vetting import language_model
+from cancho_gpu.engine.vetting import language_model, require_model_tier
 from cancho_gpu.formats.files import watching_files
 from cancho_gpu.formats.sources.locate import locate
 from cancho_gpu.ir.index import IndexLike, Var
@@ -56,6 +56,7 @@ _STORED_NAMES = {
 
 def add_model(bundle: Bundle, model: str, cache_type: str = "auto") -> None:
     """Adds a model's weights, the roles of its buffers, and a plan for each size of step."""
+    require_model_tier(bundle.math)
     device = bundle.device
     with watching_files():
         checkpoint = locate(model, check_config=language_model)

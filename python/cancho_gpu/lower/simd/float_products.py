@@ -84,7 +84,7 @@ class FloatMatMul:
         with product.assuming_in_bounds():
             by_column, by_k = product.probe_b()
         is_along_k = by_column.goes_by_lane and not by_k.goes_by_lane
-        if product.n == 1 or (is_along_k and has_few_rows):
+        if (product.n == 1 or (is_along_k and has_few_rows)) and not product.is_in_order:
             return True, False
         return False, not by_column.goes_by_lane and self._is_cheap_to_reread(by_column.memories)
 

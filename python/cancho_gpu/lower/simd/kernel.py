@@ -14,6 +14,7 @@ from cancho_gpu.ir.prune import prune
 from cancho_gpu.ir.types import I64
 from cancho_gpu.lower import arena, functions
 from cancho_gpu.lower.elements import Coords
+from cancho_gpu.lower.functions import MathLibrary
 from cancho_gpu.lower.layouts import Interleaved
 from cancho_gpu.lower.long_products import join_products
 from cancho_gpu.lower.lowering import source_line
@@ -46,18 +47,22 @@ def lower_simd(
     weights: Mapping[str, Interleaved | None],
     *,
     reuses: bool,
+    library: MathLibrary | None = None,
 ) -> Routine:
     """Lowers a kernel for a CPU. `weights` has the layouts of the tensors that are not row-major.
 
     With `reuses`, an instance may use what the last one on its thread left in scratch. The caller
-    must then zero the scratch's first word for each launch, and leave the rest alone.
+    must then zero the scratch's first word for each launch, and leave the rest alone. `library`
+    replaces the instruction set's own functions.
     """
-    function = join_products(function, only_low_bit=True)
+    if not function.target.is_strict:
+        function = join_products(function, only_low_bit=True)
     packed = (tensor for tensor in function.tensors if isinstance(tensor.dtype, PackedType))
     packed_layouts = {
         tensor.name: products.weight_layout(isa, tensor.dtype, ()) for tensor in packed
     }
     kernel = _SimdGenerator(function, isa, math, {**weights, **packed_layouts})
+    kernel.library = library or kernel.library
     instance = kernel.enter_grid(reuses=reuses)
     kernel.block(function.body)
     kernel.out.body[:0] = kernel.persistent
@@ -197,7 +202,7 @@ class _SimdGenerator(Vectors):
         in_bounds = product.b_in_bounds()
         forms = _FAST_FORMS if self._math == "fast" else ()
         integers = next(filter(None, (form.of(product) for form in forms)), None)
-        ahead = self.lookahead.next_slabs.get(product.op)
+        ahead = None if product.is_in_order else self.lookahead.next_slabs.get(product.op)
         interior: ByteMatMul | QuantizedMatMul | FloatMatMul | StreamedMatMul
         if product.type.dtype.is_integer:
             interior = I8mmByteMatMul(product) if suits_i8mm(product) else ByteMatMul(product)

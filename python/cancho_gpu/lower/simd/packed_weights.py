@@ -64,6 +64,7 @@ def packed_weights(kernel: Vectors, op: ir.MatMul) -> PackedWeights | None:
     codes = kernel.fusion.inline_producer(producer.operands[0])
     if (
         isinstance(codes, ir.Load)
+        and not kernel.sums_in_order(op)  # this form multiplies the scale by the gain first
         and producer.group % 16 == 0
         and _STAGED_DEPTH % producer.group == 0
     ):

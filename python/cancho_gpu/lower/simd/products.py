@@ -42,6 +42,7 @@ class SimdMatMul:
         self.k = op.depth
         self.type = kernel.type(op.result.dtype)
         self.has_addend = len(op.operands) == 3
+        self.is_in_order = kernel.sums_in_order(op)
         self.rows = self.out.named("rows", kernel.live_rows(op.result))  # those to compute
         self.left_rows = index(self.m) if op.transpose_a else kernel.live_rows(op.operands[0])
         self.packed = packed_weights(kernel, op)

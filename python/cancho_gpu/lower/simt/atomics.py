@@ -38,7 +38,7 @@ def _combine(
         out.do(f"atomic_{op.kind}", Type(native), start, offset, value.convert(native))
     elif dtype.size < 8 or "add_u64" in target.atomics:
         _swap_until_done(kernel, op.kind, start, offset, value)
-    elif op.kind == "add":
+    elif op.kind == "add" and dtype.is_integer:
         _add_by_halves(out, start, offset, value.convert(U64))
     else:
         message = f"{target.name} has no 64-bit atomics, which a `{op.kind}` store of {dtype} needs"

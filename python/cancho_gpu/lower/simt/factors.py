@@ -54,7 +54,7 @@ def narrow_type(target: Target, tier: str, *stored: DType) -> DType | None:
     kinds = set(stored) - FP8_LARGEST.keys() or {F16}  # either 16-bit type holds any fp8 number
     if kinds in ({F16}, {BF16}):
         narrow = kinds.pop()
-    elif tier == "exact":
+    elif tier != "fast":
         return None
     else:  # bf16 has f32's range, so it is the choice unless f16 values would lose by it
         narrow = F16 if kinds == {F16, F32} else BF16

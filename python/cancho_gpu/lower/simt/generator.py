@@ -240,7 +240,7 @@ class SimtGenerator(Threads):
             consumer = next(each for loop, each in self._consumers.items() if op in loop.body.ops)
             return WarpgroupProduct(self, op, self._tier, grid, self._warpgroup, consumer)
         form = _MATRIX_PRODUCTS.get(self.function.target.matrix_unit)
-        if form is None or form.wave != self.wave:
+        if form is None or form.wave != self.wave or self.sums_in_order(op):
             return None
         product = form(self, op, self._tier)
         return product if product.applies else None
@@ -339,7 +339,7 @@ class SimtGenerator(Threads):
                     return packed.lower()
             return matrices.lower(is_chained=self._is_chained)
         dots = MatVec(self, op)
-        if dots.is_matrix_vector:
+        if dots.is_matrix_vector and not self.sums_in_order(op):
             return dots.lower()
         has_byte_dot = op.result.dtype.is_integer and self.function.target.has_byte_dot
         return (ByteDots if has_byte_dot else OuterProducts)(self, op).lower()

@@ -39,12 +39,13 @@ def generate(
     library = library or scalar_library(function.target.own_functions)
     threads = thread_count(function)
     _require_f64_support(function)
-    function = join_products(function)
-    pipelined = fold_addends(split_products(function, tier, threads), tier)
-    pipelines = plan_pipelines(pipelined, tier, threads)
     generated = None
-    if pipelines.of_loop:
-        generated = _generate(pipelined, tier, library, threads, pipelines)
+    if not function.target.is_strict:  # where each product stays the sum that was written
+        function = join_products(function)
+        pipelined = fold_addends(split_products(function, tier, threads), tier)
+        pipelines = plan_pipelines(pipelined, tier, threads)
+        if pipelines.of_loop:
+            generated = _generate(pipelined, tier, library, threads, pipelines)
     generated = generated or _generate(function, tier, library, threads, Pipelines())
     assert generated
     return generated
@@ -96,8 +97,11 @@ def thread_count(function: ir.Function) -> int:
 
 
 def _require_f64_support(function: ir.Function) -> None:
+    target = function.target
     tiles = [tile for op in ir.walk(function.body) for tile in op.made]
     values: list[ir.TensorParam | ir.Tile] = [*function.tensors, *tiles]
     for value in values:
-        if value.dtype is F64 and not function.target.has_f64:
-            raise Refusal("lowering", f"{function.target.name} has no f64", value.span)
+        if value.dtype is F64 and not (target.has_f64 or target.has_software_f64):
+            message = f'{target.name} has no f64, unless you ask for it with `f64="software"`'
+            notes = ["help: on the command line that is `--f64 software`; it is exact, and slow"]
+            raise Refusal("lowering", message, value.span, notes=notes)

@@ -9,20 +9,10 @@ from cancho_gpu.ir.loops import Const, Expr, call
 from cancho_gpu.ir.types import F32, I64, U32, U64
 from cancho_gpu.lower import exponentials
 from cancho_gpu.lower.builder import Builder
-from cancho_gpu.lower.functions import MathLibrary, rational_erf, sine_in_quadrant
+from cancho_gpu.lower.functions import MathLibrary, rational_erf, sine_in_quadrant, two_over_pi
 from cancho_gpu.lower.helpers import Function, helper_named
 
 _BITS = 198  # of 2 / pi: 96 for the product, and the rest for the largest exponent to skip
-
-
-def _two_over_pi() -> int:
-    """The integer part of `2 / pi * 2**_BITS`, by Machin's formula."""
-    one = 1 << 2 * _BITS
-
-    def arctan_of_inverse(n: int) -> int:
-        return sum((-1) ** i * one // ((2 * i + 1) * int(n ** (2 * i + 1))) for i in range(_BITS))
-
-    return (one << _BITS + 1) // (16 * arctan_of_inverse(5) - 4 * arctan_of_inverse(239))
 
 
 @helper_named("wave")
@@ -35,7 +25,7 @@ def _sin_or_cos(b: Builder, x: Expr, *, kind: str) -> Expr:
     bits = b.let("bits", x.bitcast(U32))
     exponent = b.let("exponent", bits >> 23 & 255)
     skipped = b.let("skipped", (exponent < 126).select(128, (254 - exponent) & 255))
-    table = [_two_over_pi() >> 32 * at & 0xFFFFFFFF for at in range(8)]
+    table = [two_over_pi(_BITS) >> 32 * at & 0xFFFFFFFF for at in range(8)]
     words = []
     for at in range(4):
         word: Expr = Const(bits.type, table[at + 4])

@@ -13,6 +13,7 @@ from cancho_gpu.ir.shader import ModuleVariable, Shader
 from cancho_gpu.ir.tile import Function, Real, TilePick, walk
 from cancho_gpu.ir.types import F32, I32, U32, U64
 from cancho_gpu.lower.builder import Builder
+from cancho_gpu.lower.functions import MathLibrary
 from cancho_gpu.lower.simt.kernel import lower_simt, thread_count
 from cancho_gpu.lower.wgsl.adapter import AdapterProfile
 from cancho_gpu.lower.wgsl.addressing import Addressing
@@ -25,9 +26,11 @@ from cancho_gpu.lower.wgsl.words import WORD, WordStorage
 _UNIFORM_BYTES = 16  # of workgroup memory, that the word of `of_first_thread` counts as
 
 
-def lower_for_adapter(function: Function, profile: AdapterProfile) -> Routine:
-    """The SIMT lowering, within an adapter's limits. Both math tiers have this one form."""
-    return lower_simt(_fitted(function, profile), "exact", wgsl_library())
+def lower_for_adapter(
+    function: Function, profile: AdapterProfile, library: MathLibrary | None = None
+) -> Routine:
+    """The SIMT lowering, within an adapter's limits. `fast` has the form of `exact`."""
+    return lower_simt(_fitted(function, profile), "exact", library or wgsl_library())
 
 
 def legalize(

@@ -47,7 +47,8 @@ def emitted(
 ) -> Emitted:
     """The result of `emit`, cached. `choices` is all that it depends on besides the function."""
     constants = sorted(function.constants.items())
-    parts = (compiler_version(), function.span.text, constants, function.schedule, choices)
+    options = (function.target.is_strict, function.target.has_software_f64, choices)
+    parts = (compiler_version(), function.span.text, constants, function.schedule, options)
     # Kernels that are derived from one differ in their names, or in their temporaries.
     derivation = function.is_derived and [function.name, *(t.type for t in function.tensors)]
     key = ascii((*parts, derivation, function.span.source.full_text))

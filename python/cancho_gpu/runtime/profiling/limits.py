@@ -49,7 +49,8 @@ class Limits:
 
 def measure_limits(device: Device, math: str, kinds: Iterable[DType]) -> Limits:
     """Measures the device, once in a process. Each figure is the best seen, as noise only slows."""
-    return Limits(_bandwidth(device), {kind: _peak(device, math, kind) for kind in kinds})
+    tier = "exact" if math == "strict" else math  # a device's limit does not fall with the tier
+    return Limits(_bandwidth(device), {kind: _peak(device, tier, kind) for kind in kinds})
 
 
 @functools.cache
@@ -113,7 +114,8 @@ def _fastest(device: Cpu, probes: Sequence[_native.Probe], memory: _native.Buffe
 
 def _function(name: str, device: Device, **constants: int | DType) -> Function:
     template = builtin(Path(__file__).with_name(f"{name}.chx"))
-    return template.function(template.constants(constants), device.target, {})
+    target = device.target.configured("exact", "software")  # f64 only if the kernel has had it so
+    return template.function(template.constants(constants), target, {})
 
 
 def _seconds(device: Device, math: str, launch: Launch) -> float:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from statistics import median
 
+from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.index import Index, Var
 from cancho_gpu.ir.tile import Function, Real, TensorParam
 from cancho_gpu.ir.tile_plan import Entry, KernelCall, PlanFunction
@@ -29,6 +30,10 @@ def tune_entry(
     budget: Budget,
 ) -> Tuning:
     """Tunes a kernel or a plan. The arguments are those of `tune_kernel`."""
+    if math == "strict":
+        message = "`strict` math has nothing to tune: its bits follow from the tile sizes"
+        notes = ["help: every target takes those of the file's first schedule; choose them there"]
+        raise Refusal("usage", message, notes=notes)
     if isinstance(entry, Function):
         return tune_kernel(entry, device, math, given, weights, named, budget)
     values = checked_values(entry, given, named)

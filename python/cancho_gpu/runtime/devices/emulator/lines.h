@@ -44,6 +44,11 @@ static inline void cancho_line_number_i64(long long x) { cancho_emulator::line.a
 static inline void cancho_line_number_u64(unsigned long long x) { cancho_emulator::line.append(" %llu", x); }
 static inline void cancho_line_number_f32(float x) { cancho_emulator::append_float(" %.9g", x); }
 static inline void cancho_line_number_f64(double x) { cancho_emulator::append_float(" %.17g", x); }
+static inline void cancho_line_number_f64(unsigned long bits) {  // a software f64
+    double x;
+    __builtin_memcpy(&x, &bits, sizeof x);
+    cancho_line_number_f64(x);
+}
 
 // The text is copied, because other threads may yet print.
 static inline void cancho_line_fail() {
