@@ -27,7 +27,7 @@ _EMULATORS = {  # with their targets, of which a program gets one
     "emu-hip": ["amd-cdna3", "amd-cdna3", "amd-rdna3"],
 }
 _WEBGPU = [name for name in cg.devices() if name == "webgpu"]
-_ISAS = [
+CPU_ISAS = [
     isa
     for isa in ISAS.values()
     if set(isa.features) <= set(_native.cpu_features()) and not isa.has_bf16_dot
@@ -36,19 +36,19 @@ _LONG_SHADER = 48_000  # bytes; WebGPU runs only one in twenty of the programs w
 _GUARD = 256  # bytes on either side of each array, which must not change
 
 
-class _Trial:
+class Trial:
     """A program, and how it is to be run."""
 
     def __init__(self, program, folder):
         self.program, self._folder, dice = program, folder, Dice(program.seed)
         has_f64 = bool(re.search(r"\bf64\b", str(program)))
-        is_wide = has_f64 or _needs_wide_atomics(program)  # Metal and WebGPU have neither
+        is_wide = has_f64 or needs_wide_atomics(program)  # Metal and WebGPU have neither
         self.emulators = [name for name in _EMULATORS if not (is_wide and name == "emu-metal")]
         self.devices = ["cpu", *self.emulators, *([] if is_wide else _WEBGPU)]
         # In a batch, an entry's name could not clash with a header's.
         self.is_alone = dice.chance(0.01) or program.has_awkward_name
         self.isa, self.tier = (
-            dice.one(_ISAS[0], dice.choice(_ISAS)),
+            dice.one(CPU_ISAS[0], dice.choice(CPU_ISAS)),
             dice.one("exact", "exact", "fast"),
         )
         self.order = dice.one("forward", "reverse", str(dice.getrandbits(16)), "")
@@ -93,9 +93,9 @@ class _Trial:
         return {tensor.name: array for tensor, array in passed if tensor.mode != "in"}
 
 
-def _needs_wide_atomics(program):
+def needs_wide_atomics(program):
     """Whether a `max` or `min` store combines into 64 bits."""
-    wide = {tensor.name for tensor in program.tensors if tensor.dtype in ("i64", "u64")}
+    wide = {tensor.name for tensor in program.tensors if tensor.dtype in ("i64", "u64", "f64")}
     return not wide.isdisjoint(re.findall(r"-> ([^\s\[]+)\[.* (?:max|min)$", program.text, re.M))
 
 
@@ -107,15 +107,15 @@ def _guarded(array):
 
 
 @functools.cache
-def _webgpu(without):
+def quick_webgpu(without):
     with mock.patch.dict(os.environ, CANCHO_GPU_WEBGPU_WITHOUT=without):
         return QuickWebGpu()
 
 
 def checker(programs, folder):
-    trials = {program.text: _Trial(program, folder) for program in programs}
+    trials = {program.text: Trial(program, folder) for program in programs}
     batch = functools.cache(lambda name, target: Batch(name, target, folder))
-    cpus = {isa: QuickCpu(isa, folder) for isa in _ISAS}
+    cpus = {isa: QuickCpu(isa, folder) for isa in CPU_ISAS}
     batched = {}
     for trial in trials.values():
         try:
@@ -133,7 +133,7 @@ def checker(programs, folder):
         if device == "cpu":
             return Compiled(trial.function("cpu"), cpus[trial.isa], "exact", weights)
         if device == "webgpu":
-            gpu = _webgpu(trial.without)
+            gpu = quick_webgpu(trial.without)
             gpu.longest = trial.longest_shader
             return Compiled(trial.kernel._entry(gpu.target), gpu, trial.tier, {})
         batch(device, trial.targets[device]).select(trial)

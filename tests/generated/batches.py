@@ -47,10 +47,11 @@ __attribute__((constructor)) static void cancho_announce() {{
 
 
 class QuickCpu(Cpu):
-    def __init__(self, isa, folder):
-        self.isa, self.threads, disk = isa, 1, _native.DiskCache(folder)
+    def __init__(self, isa, folder, threads=1):
+        self.isa, self.threads, disk = isa, threads, _native.DiskCache(folder)
         command = [*c_compiler(), *compiler_flags(isa), "-O0", "-pipe"]
-        Device.__init__(self, "cpu", Cpu(1).target, _native.cpu_device(1, command, disk), disk)
+        native = _native.cpu_device(threads, command, disk)
+        Device.__init__(self, "cpu", Cpu(1).target, native, disk)
 
     def pipeline(self, function, tier, layouts):
         try:

@@ -8,6 +8,7 @@ from generated.values import (
     FLOATS,
     INTEGERS,
     STORAGE,
+    UNTAMED,
     Lattice,
     Value,
     bits,
@@ -131,6 +132,8 @@ def applied(draft, word, operands, dtype, shape, lattice=None):
 
 def _plus_zero(draft, value):
     """Adding +0 turns -0 into +0."""
+    if UNTAMED.get():
+        return value
     value = unfusable(value)
     operands = [value, Value("0", value.dtype)]
     return applied(draft, "add", operands, value.dtype, value.shape, value.lattice)
@@ -190,6 +193,8 @@ def inexact(tiles, dtype, shape):
         value = applied(draft, "add", [value, Value("4", dtype)], dtype, shape)
     operands = [value, Value("1.5", dtype)] if word == "pow" else [value]
     value = applied(draft, word, operands, dtype, shape)
+    if UNTAMED.get():
+        return value
     scale, lattice = _safe_scale(word, dtype)
     return mapped(f"round({value} * {scale})", [value], dtype, shape, lattice)
 

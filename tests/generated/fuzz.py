@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from generated import agreement, mutations, verdicts
+from generated import agreement, mutations, strictness, verdicts
 from generated.recipes import Shard, smallest
 
 
@@ -33,6 +33,7 @@ class Property(NamedTuple):
 PROPERTIES = {
     "verdicts": Property(verdicts, 250, 4, 24, "verdicts"),
     "agreement": Property(agreement, 100, 5, 70, "programs"),
+    "strictness": Property(strictness, 50, 5, 20, "programs in strict math"),
     "mutations": Property(mutations, 1080, 4, 100, "damaged texts"),
 }
 _SHARD_SECONDS = 4 * 3600  # after which it counts as hung

@@ -6,7 +6,7 @@ import pytest
 from support.backends import EMULATORS, GPUS
 
 import cancho_gpu as cg
-from generated import mutations
+from generated import mutations, strictness
 from generated.fuzz import outcomes
 
 
@@ -22,6 +22,12 @@ def long(*values):
 def test_every_back_end_gives_the_interpreters_result(shard, count):
     everywhere = ["cpu", *EMULATORS, *(name for name in GPUS if name == "webgpu")]
     assert tally("agreement", shard, count)[f"agreed on {', '.join(everywhere)}"] >= count * 2 / 3
+
+
+@pytest.mark.parametrize(("shard", "count"), [(0, 2), long(1, 30)])
+def test_every_back_end_gives_the_same_bits_in_strict_math(shard, count):
+    everywhere = ["cpu", *EMULATORS, *strictness.OTHERS]
+    assert tally("strictness", shard, count)[f"agreed on {', '.join(everywhere)}"] >= count * 2 / 3
 
 
 def test_bounds_and_races_are_those_that_brute_force_finds():

@@ -2,16 +2,19 @@
 
 Back ends may add in any order and may fuse a product with a sum. So only terms on a `Lattice` are
 summed, and a product that is rounded never reaches an addition. What is left open, the sign of a
-zero and the bits of a NaN, is made definite before anything that could show it.
+zero and the bits of a NaN, is made definite before anything that could show it. `strict` math
+leaves nothing open, so its programs are also drawn with `UNTAMED` set.
 """
 
 import math
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 FLOATS = ("f16", "f32", "f64")
 STORAGE = ("bf16", "f8e4m3", "f8e5m2")  # they load as f32, and have no arithmetic
 INTEGERS = ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")
+UNTAMED = ContextVar("untamed", default=False)  # any value may be summed, and none is rounded off
 _WHOLE_NUMBERS = {"f16": 2**11, "bf16": 2**8, "f8e4m3": 2**4, "f8e5m2": 2**3}  # held, up to these
 
 
@@ -150,6 +153,8 @@ def tamed(value, most=SMALL):
     if value.lattice and value.lattice.within(most):
         return value
     half = int(min(most.bound, 8))
+    if UNTAMED.get():
+        return replace(value, lattice=Lattice(half - 1), is_fusable=False)
     text = f"cast({value.dtype}, mod(cast(i32, {value}), {2 * half - 1}) - {half - 1})"
     return mapped(text, [value], value.dtype, value.shape, Lattice(half - 1))
 

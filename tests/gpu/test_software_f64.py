@@ -14,9 +14,9 @@ def long(*values):
 
 
 @pytest.fixture
-def software(request, monkeypatch):
+def software(on, request, monkeypatch):
     """Compiles text for the test's `on` device."""
-    device = require_device(request.getfixturevalue("on"))
+    device = require_device(on)
     compile_without_optimising(device, request.config, monkeypatch)
     return lambda text, math="exact", **constants: (
         cg.parse(text).specialize(**constants).compile(device, math=math, f64="software")
@@ -82,7 +82,9 @@ def test_conversions_and_rounding_are_the_processors(software, on, count):
         # Numbers in the range of the integers; and those halfway between two f32, or next to that.
         a[-count::3] = np.ldexp(np.frexp(a)[0], random.integers(-2, 67, a.size, "i4"))[-count::3]
         ties = (narrow.astype(float) + np.nextafter(narrow, np.inf)) / 2
-        a[1 - count :: 3] = (ties * random.choice([1, 1 + 2**-52, 1 - 2**-53], a.size))[1 - count :: 3]
+        a[1 - count :: 3] = (ties * random.choice([1, 1 + 2**-52, 1 - 2**-53], a.size))[
+            1 - count :: 3
+        ]
     whole = doubles.any_floats(random, a.size, np.float64).view(np.int64)
     whole >>= random.integers(0, 64, a.size) * random.integers(0, 2, a.size)
     whole[:4] = 0, -1, -(2**63), 2**63 - 1

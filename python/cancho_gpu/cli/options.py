@@ -148,9 +148,7 @@ def together(*decorators: Decorator) -> Decorator:
 
 
 def math(default: str) -> Decorator:
-    meaning = (
-        "`fast` may round a product's operands; `strict` gives all devices the same bits."
-    )
+    meaning = "`fast` may round a product's operands; `strict` gives all devices the same bits."
     return click.option(
         "--math", type=click.Choice(MATH_TIERS), default=default, show_default=True, help=meaning
     )

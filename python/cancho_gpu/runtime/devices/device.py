@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import threading
 from abc import ABC, abstractmethod
@@ -136,7 +137,7 @@ class Gpu(Device):
     """A GPU. Its weights stay row-major, and it must pass a self-check before its first use."""
 
     _first_use = threading.Lock()
-    _is_trusted = False
+    _is_trusted = _is_trusted_in_strict = False
 
     @property
     def identity(self) -> object:
@@ -158,14 +159,27 @@ class Gpu(Device):
                     self_check(self.name, self.target, self._run_unchecked)
                     self._disk.keep(key, "passed")
                 self._is_trusted = True
+            if tier == "strict" and not (self._is_trusted_in_strict or self.is_emulator):
+                self._check_strict_math()
+                self._is_trusted_in_strict = True
         return super().pipeline(function, tier, layouts)
+
+    def _check_strict_math(self) -> None:
+        from cancho_gpu.runtime.devices.self_check import require_strict, strict_faults
+
+        key = f"strict check of {self.description} by {cache.compiler_version()}"
+        if (faults := self._disk.find(key)) is None:
+            faults = json.dumps(strict_faults(self.target, self._run_unchecked))
+            self._disk.keep(key, faults)
+        require_strict(self.name, json.loads(faults))
 
     def _run_unchecked(
         self, function: Function, arrays: Sequence[HostArray], words: list[int]
     ) -> None:
-        self.native.call(
-            super().pipeline(function, "exact", {}), list(map(as_bytes, arrays)), words
+        pipeline = super().pipeline(
+            function, "strict" if function.target.is_strict else "exact", {}
         )
+        self.native.call(pipeline, list(map(as_bytes, arrays)), words)
 
 
 def write_rows(weights: DeviceArray, pieces: Iterable[HostArray | Packed], first: int = 0) -> None:
