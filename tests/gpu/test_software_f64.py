@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from support import doubles
+from support.arrays import assert_close, normal
 from support.backends import compile_without_optimising, require_device
 from support.doubles import assert_same_bits
+from support.tools import command, command_in_new_process
 
 import cancho_gpu as cg
 
@@ -116,3 +118,67 @@ def test_the_other_functions_are_within_four_ulps(software, on, count):
         worst = doubles.worst_ulps(names, x, e, found)
         print(worst)
         assert max(worst.values()) <= 4, worst
+
+
+SOLVER = """algo solver
+  dyn rows, shift: f32
+  in x: f64[rows, 40]
+  in w: f64[24, 40]
+  out y: f64[rows, 24]
+  out total: f64[1, 24]
+{
+  grid i over cdiv(rows, 4)
+  let sums = matmul_nt(load x[i * 4, 0 ; 4, 40] else 0, load w)
+  store reshape(reduce_sum(&sums, 0), [1, 24]) -> total[0, 0] add
+  store cumsum(&sums - rowmax &sums) * shift + iota(f64[4, 24], 1) + rows -> y[i * 4, 0] clip
+  drop sums
+}"""
+
+
+@pytest.mark.parametrize(
+    ("on", "math"), [("emu-metal", "fast"), long("emu-metal", "exact"), long("webgpu", "fast")]
+)
+def test_products_reductions_and_add_stores_keep_their_digits(software, math):
+    x, w = normal(10, 40, dtype="f64"), normal(24, 40, dtype="f64", seed=1)
+    y, total = software(SOLVER, math)(x, w, shift=0.25)
+    sums = x @ w.T
+    expected = (sums - sums.max(axis=1, keepdims=True)).cumsum(axis=1) * 0.25 + np.arange(24) + 10
+    assert_close(y, expected, 1e-14)
+    assert_close(total[0], sums.sum(axis=0), 1e-14)
+
+
+THIRDS = "algo thirds\nin x: f64[2]\nout y: f64[2]\n{ store load x / 3 -> y }"
+
+
+def test_it_is_never_chosen_unasked_even_once_it_is_in_the_caches():
+    thirds, x = cg.jit(lambda x: x / 3, device="emu-metal", f64="software", x="n"), np.arange(2.0)
+    assert np.asarray(thirds(x)).tolist() == [0, 1 / 3]
+    with pytest.raises(cg.Refusal, match=r'apple-m-series has no f64, .*`f64="software"`'):
+        thirds.record(x).compile("emu-metal")
+    with pytest.raises(cg.Refusal, match="f64 is `hardware` or `software`, not `True`"):
+        cg.jit(f64=True)
+
+
+def test_it_changes_no_text_where_it_is_not_needed():
+    for dtype, target in (("f64", "nvidia-ada"), ("f32", "apple-m-series"), ("f32", "webgpu")):
+        kernel = cg.parse(THIRDS.replace("f64", dtype)).specialize()
+        assert kernel.emit(target, f64="software").source == kernel.emit(target).source
+
+
+def test_the_commands_take_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "k.chx").write_text(THIRDS.replace("{ store", '{ print "x", load x\nstore'))
+    np.save("x.npy", np.array([0.1, 5e-310]))
+    run = ["run", "k.chx", "--device", "emu-metal", "--in", "x", "x.npy", "--out", "y", "y.npy"]
+    assert "`--f64 software`" in command(*run).stderr
+    ran = command_in_new_process(*run, "--f64", "software")
+    assert f"x {0.1:.17g} {5e-310:.17g}" in ran.stdout
+    assert np.load("y.npy").tolist() == [0.1 / 3, 5e-310 / 3]
+    for words in (
+        ["emit", "k.chx", "text", "--target", "apple-m-series"],
+        ["build", "k.chx", "-o", "bundle", "--device", "metal"],
+    ):
+        assert command(*words, "--f64", "software").returncode == 0
+    (emitted,), (bundled,) = (tmp_path.glob(f"{name}/*.metal") for name in ("text", "bundle"))
+    assert emitted.read_text() == bundled.read_text()
+    assert "double" not in emitted.read_text()

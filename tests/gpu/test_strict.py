@@ -234,5 +234,5 @@ def test_the_first_use_warns_of_flushed_subnormals_also_when_that_is_remembered(
 def test_the_first_use_refuses_a_device_that_loses_nan(empty_cache):
     require_device("webgpu")
     device = FaultyDriver(PRODUCT, "return select(a * b, 0.0f, b == 0.0f);")
-    with pytest.raises(cg.Refusal, match="webgpu loses NaN, .* so it has no `strict` math"):
+    with pytest.raises(cg.Refusal, match=r"webgpu loses NaN, .* so it has no `strict` math"):
         device.double()

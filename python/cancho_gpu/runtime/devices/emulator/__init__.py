@@ -135,6 +135,10 @@ class Emulator(Gpu):
             return f"{text}; address spaces are not checked without Clang"
         return text
 
+    @property
+    def identity(self) -> object:
+        return self.target, "with print and assert"  # which the real GPU's text must not have
+
     def emit(self, function: Function, tier: str, layouts: Layouts) -> Emitted:
         return emit(function, tier, debugs=True)
 
