@@ -85,6 +85,9 @@ class Program:
     def name(self) -> str:
         return self._template.algo.name.text
 
+    def __deepcopy__(self, _: object) -> Program:
+        return self  # as for any function
+
     def __repr__(self) -> str:
         algo = self._template.algo
         defaults = {each.name.text: f"={each.value.span.text}" for each in algo.defaults}
@@ -201,6 +204,9 @@ class Kernel:
         self._constants = constants
         self._tiles = tiles or {}
         self._entries: dict[Target, Entry] = {}
+
+    def __deepcopy__(self, _: object) -> Kernel:
+        return self  # as for any function
 
     def __repr__(self) -> str:
         from cancho_gpu.launches import signature_text

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cancho_gpu.diagnostics import Refusal, suggestion
@@ -14,6 +14,8 @@ from cancho_gpu.ir.index import Var
 from cancho_gpu.ir.targets import TARGETS, require_math_tier
 from cancho_gpu.ir.types import U64
 from cancho_gpu.program import Kernel, Program
+from cancho_gpu.pytorch.batches import Batches
+from cancho_gpu.pytorch.guards import guard
 from cancho_gpu.runtime.arguments import one_or_tuple
 from cancho_gpu.runtime.tensors import dlpack
 
@@ -25,32 +27,52 @@ def torch_op(
     *,
     constants: Mapping[str, float | str] | None = None,
     math: str = "exact",
+    batch: str | None = None,
 ) -> Any:
     """Registers `forward` as the `torch.library` operator `name`, such as "mine::scale".
 
     The operator takes the `in` and `inout` tensors, and then the numbers that neither their shapes
     nor `constants` give. `backward` reads any of those tensors and of the results, by their names,
     and a result `y`'s gradient as `dy` or `grad_y`; it writes an input `x`'s as `dx` or `grad_x`.
+
+    Tensors may have leading batch axes. The kernel runs once for each element of the batch, or once
+    in all if `batch` names a run-time size whose rows it treats independently.
     """
     require_math_tier(math)
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII)):
         raise Refusal("usage", f'an operator has a name such as "mine::scale", not {name!r:.40}')
     if not isinstance(constants, Mapping | None):
         raise Refusal("usage", "`constants` must be a dict from constants' names to values")
-    operation = _Operator(forward, constants or {}, math)
+    operation = _Operator(forward, constants or {}, math, batch)
+    if batch is not None:
+        _require_rows(operation, batch)
     gradient = None
     if backward is not None:
-        gradient = _Gradient(operation, _Operator(backward, operation.constants, math))
+        gradient = _Gradient(operation, _Operator(backward, operation.constants, math, batch))
     operator = operation.register(name)
     if gradient:
         gradient.register(operator, f"{name}_backward")
     return operator
 
 
+def _require_rows(forward: _Operator, batch: str) -> None:
+    """Refuses unless the batch can join the size `batch`, and be cut out of each result again."""
+    sizes = [name.text for name, _ in forward.algo.dyn if name.text not in forward.numbers]
+    if batch not in sizes:
+        message = f"`batch` names a run-time size of the inputs, not {batch!r:.40}"
+        raise Refusal("usage", message, notes=suggestion(str(batch), sizes))
+    for param in forward.algo.params:
+        if param.mode != "in" and not forward.batches.is_merged(param):
+            message = f"`{param.name.text}` does not start with `{batch}`, so would mix a batch"
+            raise Refusal("usage", message, param.name.span)
+
+
 class _Operator:
     """A kernel as an operator: its schema, its implementation and its fake implementation."""
 
-    def __init__(self, source: Program | Kernel, constants: Mapping[str, Any], math: str) -> None:
+    def __init__(
+        self, source: Program | Kernel, constants: Mapping[str, Any], math: str, batch: str | None
+    ) -> None:
         if not isinstance(source, Program | Kernel):
             message = f"an operator is made of a Program or a Kernel, not {type(source).__name__}"
             raise Refusal("usage", message)
@@ -62,6 +84,7 @@ class _Operator:
         self.inputs = [param for param in algo.params if param.mode != "out"]
         self.outputs = [param for param in algo.params if param.mode == "out"]
         self.numbers = self._numbers()
+        self.batches = Batches(algo.params, batch)
 
     def share_constants(self) -> None:
         """Passes over the constants that it has no use for, which are meant for another kernel."""
@@ -113,6 +136,7 @@ class _Operator:
             + (results if len(self.outputs) == 1 else f"({results})"),
         )
         operator.register_fake(self._results_without_values)
+        guard(operator, name, self.inputs)
         return operator
 
     def split(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -122,9 +146,16 @@ class _Operator:
         return arguments[:count], dict(zip(self.numbers, arguments[count:], strict=True))
 
     def _run(self, *arguments: Any) -> Any:
+        tensors, numbers = self.split(arguments)
+        if not (batch := self.batches.shape(tensors)):
+            return _packed(self._launch(tensors, numbers))
+        if 0 in batch:
+            return _packed([y.zero_() for y in self._empty_results(tensors, numbers)])
+        return _packed(self.batches.run(lambda each: self._launch(each, numbers), tensors, batch))
+
+    def _launch(self, tensors: Sequence[Any], numbers: dict[str, Any]) -> list[Any]:
         import torch
 
-        tensors, numbers = self.split(arguments)
         for name, dtype in self.algo.dyn_types.items():
             if dtype is U64:  # an operator's integers are signed
                 numbers[name] %= 2**64
@@ -134,21 +165,25 @@ class _Operator:
         pairs = zip(written, [results] if len(written) == 1 else results, strict=True)
         made = [result for param, result in pairs if param.mode == "out"]
         # With no tensor to tell the framework by, they are NumPy's.
-        return _packed(made if tensors else list(map(torch.from_dlpack, made)))
+        return made if tensors else list(map(torch.from_dlpack, made))
 
     def _results_without_values(self, *arguments: Any) -> Any:
         """The operator's fake implementation, which gives results of the right shapes and dtypes.
 
         Run-time sizes stay symbolic. An extent that holds a constant is fixed.
         """
+        return _packed(self._empty_results(*self.split(arguments)))
+
+    def _empty_results(self, tensors: Sequence[Any], numbers: Mapping[str, Any]) -> list[Any]:
         import torch
 
-        tensors, numbers = self.split(arguments)
+        batches = self.batches.result_batches(self.batches.shape(tensors))
         dyn, sizes, types = self._program._template.dyn_names, dict(numbers), []
         settled = {*dyn, *self.constants}
-        for param, x in zip(self.inputs, tensors, strict=True):
-            shape: list[int | None] = [None] * x.dim()
-            for axis, (dim, extent) in enumerate(zip(param.type.dims, x.shape, strict=False)):
+        shapes = self.batches.own_shapes(tensors)
+        for param, x, own in zip(self.inputs, tensors, shapes, strict=True):
+            shape: list[int | None] = [None] * len(own)
+            for axis, (dim, extent) in enumerate(zip(param.type.dims, own, strict=False)):
                 if isinstance(dim, ast.Name) and dim.text in dyn:
                     sizes.setdefault(dim.text, extent)
                 elif not names_in(dim) <= settled:
@@ -162,17 +197,15 @@ class _Operator:
         constants = self._program._template.infer_constants(types, given)
         function = self._program._kernel(constants)._entry(TARGETS["cpu"])
         values = {var: sizes[var.name] for var in function.dyn if isinstance(var, Var)}
-        return _packed(
-            [
-                torch.empty(
-                    [dim.evaluate(values) for dim in tensor.shape],
-                    dtype=getattr(torch, dlpack.long_name(tensor.dtype)),
-                    device=tensors[0].device if tensors else "cpu",
-                )
-                for tensor in function.tensors
-                if not tensor.is_given
-            ]
-        )
+        results = (tensor for tensor in function.tensors if not tensor.is_given)
+        return [
+            torch.empty(
+                [*batch, *(dim.evaluate(values) for dim in tensor.shape)],
+                dtype=getattr(torch, dlpack.long_name(tensor.dtype)),
+                device=tensors[0].device if tensors else "cpu",
+            )
+            for tensor, batch in zip(results, batches, strict=True)
+        ]
 
 
 def _packed(results: list[Any]) -> Any:
@@ -214,14 +247,30 @@ class _Gradient:
         given, numbers = self._forward.split(inputs)
         tensors = [*given, *(output if isinstance(output, tuple) else [output])]
         for param, x in zip(self._params, tensors, strict=True):
-            for dim, extent in zip(param.type.dims, x.shape, strict=True):
+            for dim, extent in zip(reversed(param.type.dims), reversed(x.shape), strict=False):
                 if isinstance(dim, ast.Name):
                     numbers.setdefault(dim.text, extent)
         ctx.numbers = [numbers[name] for name in self._backward.numbers]
+        ctx.result_types = [(y.shape, y.dtype, y.device) for y in tensors[len(given) :]]
+        ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(x if at in self._reads else None for at, x in enumerate(tensors)))
 
+    def _gradients(self, ctx: Any, given: Sequence[Any]) -> Iterator[Any]:
+        """Each result's gradient: zeros if the loss does not use it and the kernel reads it."""
+        import torch
+
+        results = zip(self._forward.outputs, given, ctx.result_types, strict=True)
+        for at, (param, gradient, (shape, dtype, device)) in enumerate(results, len(self._params)):
+            if at not in self._reads and gradient is not None:
+                name = param.name.text
+                message = f"`{name}` has a gradient, but the backward kernel reads no `d{name}`"
+                raise Refusal("derivative", message, notes=["help: detach that result"])
+            if at in self._reads and gradient is None:
+                gradient = torch.zeros(shape, dtype=dtype, device=device)
+            yield gradient
+
     def _run(self, ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        tensors = [*ctx.saved_tensors, *gradients]
+        tensors = [*ctx.saved_tensors, *self._gradients(ctx, gradients)]
         results = self._operator(*(tensors[at] for at in self._reads), *ctx.numbers)
         several = results if isinstance(results, tuple) else [results]
         found = dict(zip(self._writes, several, strict=True))
@@ -229,6 +278,7 @@ class _Gradient:
             if ctx.needs_input_grad[at] and at not in found:
                 message = f"the backward kernel gives no gradient for `{param.name.text}`"
                 raise Refusal("usage", message, notes=["help: detach that tensor"])
+        # Autograd sums a shared tensor's gradient over the batch.
         return tuple(found.get(at) for at in range(len(ctx.needs_input_grad)))
 
 

@@ -1,5 +1,7 @@
 """Kernels as custom operators, held to PyTorch's own arithmetic and autograd."""
 
+import math
+
 import pytest
 import torch
 from support.plans import CENTRE, SEEDED
@@ -125,3 +127,90 @@ def test_seeds_bools_and_fp8():
         assert y.tolist() == [2**64 - 3, 0]
         assert (half.dtype, half.float().tolist()) == (torch.float8_e5m2, [0.5, -1.5])
         assert (positive.dtype, positive.tolist()) == (torch.bool, [True, False])
+
+
+SCALE = """algo scale(k) dyn rows in x: f32[rows, k] in w: f32[k] out y: f32[rows, k] {
+  grid i over rows store load x[i, 0 ; 1, k] * reshape(load w, [1, k]) -> y[i, 0] }"""
+SCALE_BACK = """
+algo rows_back(k) dyn rows in dy: f32[rows, k] in x: f32[rows, k] in w: f32[k]
+  out dx: f32[rows, k] out terms: f32[rows, k] {
+  grid i over rows
+  store load dy[i, 0 ; 1, k] * reshape(load w, [1, k]) -> dx[i, 0]
+  store load dy[i, 0 ; 1, k] * load x[i, 0 ; 1, k] -> terms[i, 0] }
+algo columns(k) dyn rows in terms: f32[rows, k] out dw: f32[k] {
+  let sum = zeros f32[1, k]
+  store for r in 0 .. rows with sum { yield sum + load terms[r, 0 ; 1, k] } -> dw }
+plan scale_back(k) dyn rows in dy: f32[rows, k] in x: f32[rows, k] in w: f32[k]
+  out dx: f32[rows, k] out dw: f32[k] {
+  temp terms: f32[rows, k]
+  rows_back(dy, x, w -> dx, terms)
+  columns(terms -> dw) }"""
+
+
+@pytest.mark.parametrize("batch", [None, "rows"])
+def test_a_plan_as_the_backward_with_leading_batch_axes(batch):
+    name = f"cancho_test::scale_{batch}"
+    scale = cg.torch_op(name, cg.parse(SCALE), cg.parse(SCALE_BACK), batch=batch)
+    w = inputs(1)[0][0].detach().requires_grad_()
+    for shape in ((12,), (2, 6), (2, 3, 2), (0, 3), (3, 0)):
+        x = inputs(math.prod(shape))[0].detach().reshape(*shape, 8).requires_grad_()
+        assert_agree(scale, torch.mul, [x, w])
+        assert_agree(lambda x, w: scale(x.transpose(0, -2), w).transpose(0, -2), torch.mul, [x, w])
+    refused("shape", scale, torch.ones(2, 3, 8), torch.ones(5, 8))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("batch", [None, "rows"])
+def test_batches_compile(batch):
+    name = f"cancho_test::compiled_{batch}"
+    scale = cg.torch_op(name, cg.parse(SCALE), cg.parse(SCALE_BACK), batch=batch)
+    x = inputs(6)[0].detach().reshape(2, 3, 8).requires_grad_()
+    torch.library.opcheck(scale, (x, x[0, 0].detach().requires_grad_()))
+
+
+def test_a_batch_is_not_mixed():
+    centre = cg.torch_op("cancho_test::columns", cg.parse(SCALE_BACK, entry="columns"))
+    x = inputs(6)[0].detach().reshape(2, 3, 8)
+    torch.testing.assert_close(centre(x), x.sum(1))
+    for batch in ("rows", "k"):
+        program = cg.parse(SCALE_BACK, entry="columns")
+        refused("usage", cg.torch_op, "cancho_test::wrong", program, batch=batch)
+
+
+@pytest.mark.parametrize("batch", [None, "n"])
+def test_a_batch_is_updated_in_place(batch):
+    bump = cg.torch_op(f"cancho_test::bump_{batch}", specialize(BUMP, by=2), batch=batch)
+    x = torch.zeros(2, 4)
+    bump(x[:, :3])
+    assert x.tolist() == [[2, 2, 2, 0]] * 2
+
+
+def test_a_tangent_is_refused(gate):
+    x, g = (each.detach() for each in inputs(3))
+    refused("derivative", torch.func.jvp, lambda x: gate(x, g, 1.0), (x,), (x,))
+    with torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x, x)
+        refused("derivative", torch.ops.cancho_test.gate, dual, g, 1.0)
+        torch.testing.assert_close(gate(x, g, 0.0), g)
+
+
+def test_a_gradient_does_not_pass_an_update_in_place():
+    add = "algo add(n) in x: f32[n] inout y: f32[n] { store load x + load y -> y }"
+    add, needed = cg.torch_op("cancho_test::add", cg.parse(add)), torch.ones(4, requires_grad=True)
+    refused("derivative", add, torch.ones(4), needed * 1)
+    refused("derivative", add, needed, torch.ones(4))
+    with torch.no_grad():
+        add(torch.ones(4), needed)
+    assert needed.tolist() == [2] * 4
+
+
+def test_a_result_whose_gradient_the_backward_kernel_does_not_read():
+    forward = "algo f(n) in x: f32[n] out y: f32[n] out z: f32[n] { store load x * 2 -> y store load x * 3 -> z }"
+    backward = "algo b(n) in dy: f32[n] out dx: f32[n] { store load dy * 2 -> dx }"
+    two = cg.torch_op("cancho_test::two", cg.parse(forward), cg.parse(backward))
+    x = torch.ones(4, requires_grad=True)
+    assert_agree(lambda x: two(x)[0], lambda x: x * 2, [x])
+    refused("derivative", sum(two(x)).sum().backward)
+    both = "algo b(n) in dy: f32[n] in dz: f32[n] out dx: f32[n] { store load dy * 2 + load dz * 3 -> dx }"
+    both = cg.torch_op("cancho_test::both", cg.parse(forward), cg.parse(both))
+    assert_agree(lambda x: both(x)[1], lambda x: x * 3, [x])

@@ -169,6 +169,9 @@ class Executable:
     def __call__(self, *arrays: Any) -> Any:
         return self._call(arrays, specs_of(self._graph, arrays))
 
+    def __deepcopy__(self, _: object) -> Executable:
+        return self  # as for any function
+
     def __repr__(self) -> str:
         signature = self._graph.signature
         return f"<Executable {signature} on {self._device.name}, {self._math} math>"

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
+import uuid
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
@@ -12,12 +15,14 @@ from cancho_gpu.arrays import trees
 from cancho_gpu.arrays.array import Array, captured
 from cancho_gpu.arrays.executable import Executable
 from cancho_gpu.arrays.recorded import Recorded, require_settings
-from cancho_gpu.arrays.tracing import Axis, parsed_axes, placeholders, record
+from cancho_gpu.arrays.static_arguments import layout_key, note_recording, value_key
+from cancho_gpu.arrays.tracing import Argument, Axis, parsed_axes, placeholders, record
 from cancho_gpu.diagnostics import Refusal, suggestion
 from cancho_gpu.runtime.arguments import ArraySpec
 from cancho_gpu.runtime.calls.array_specs import describe, device_of
 from cancho_gpu.runtime.devices.registry import open_device
 from cancho_gpu.runtime.profiling.reports import CallProfile
+from cancho_gpu.runtime.tensors.frameworks import is_tracked
 
 _KEPT = 256  # recordings of one function
 
@@ -75,26 +80,16 @@ def jit(
     return decorate if function is None else decorate(function)
 
 
-class _Same:
-    """A key that equals only that of the very same object."""
+# A graph of PyTorch's can hold a string, but not a function of ours.
+by_handle: weakref.WeakValueDictionary[str, Jitted] = weakref.WeakValueDictionary()
 
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.value is self.value
+OnArrays = Callable[[Sequence[Array]], Any]  # the user's function, with all else filled in
 
 
-def _key(value: object) -> Hashable:
-    is_plain = isinstance(value, Hashable) and not isinstance(value, Array)
-    return (
-        (type(value), repr(value) if isinstance(value, float) else value)
-        if is_plain
-        else _Same(value)
-    )
+def _plain_program(
+    name: str, arguments: Sequence[Argument], function: OnArrays, donated: tuple[int, ...]
+) -> Recorded:
+    return Recorded(record(name, arguments, lambda: function([x for _, x in arguments]), donated))
 
 
 class Jitted:
@@ -119,16 +114,32 @@ class Jitted:
         self._dynamic = {
             axis.name for axes in declared.values() for axis in axes if axis.is_dynamic
         }
-        self._recordings: dict[Hashable, Recorded] = {}
+        self._recordings: dict[Hashable, Any] = {}
         self._latest: Recorded | None = None
         self._lock = threading.RLock()
+        self._handle = uuid.uuid4().hex
+        by_handle[self._handle] = self
+
+    def __deepcopy__(self, _: object) -> Jitted:
+        return self  # as for any function
 
     def __get__(self, owner: object, _: type | None = None) -> Any:
         return self if owner is None else functools.partial(self, owner)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            import cancho_gpu.pytorch.compiling as compiling
+
+            return compiling.call(self, args, keywords)
+        return self._call(args, keywords)
+
+    def _call(self, args: Any, keywords: Any) -> Any:
         if captured.get() is not None:  # it becomes part of the function that is being recorded
             return self._function(*args, **keywords)
+        if "torch" in sys.modules and any(map(is_tracked, trees.leaves((args, keywords)))):
+            import cancho_gpu.pytorch.autograd as autograd
+
+            return autograd.call(self, args, keywords)
         executable, arrays, given = self._compiled(args, keywords)
         return executable._call(arrays, given)
 
@@ -151,11 +162,16 @@ class Jitted:
         self, args: Any, keywords: Any
     ) -> tuple[Executable, list[object], list[ArraySpec]]:
         program, arrays, given = self._recorded(args, keywords)
+        return self._executable(program, arrays, given), arrays, given
+
+    def _executable(
+        self, program: Recorded, arrays: Sequence[object], given: Sequence[ArraySpec]
+    ) -> Executable:
         name, math, threads, seconds, f64, _ = self._options
         device = device_of(arrays, given)
         if not device or threads or name not in (None, device.name):
             device = open_device(name or (device.name if device else "cpu"), threads)
-        return program._on(device, math, seconds, f64), arrays, given
+        return program._on(device, math, seconds, f64)
 
     def record(self, *args: Any, **keywords: Any) -> Recorded:
         """The program for calls like this one. Nothing runs."""
@@ -178,37 +194,50 @@ class Jitted:
         return tuple(map(Axis, given.axes or ()))
 
     def _recorded(self, args: Any, keywords: Any) -> tuple[Recorded, list[object], list[ArraySpec]]:
+        self._latest, *_ = found = self._traced(args, keywords, _plain_program, describe)
+        return found
+
+    def _traced(
+        self,
+        args: Any,
+        keywords: Any,
+        trace: Callable[[str, Sequence[Argument], OnArrays, tuple[int, ...]], T],
+        spec_of: Callable[[Any], ArraySpec | None],
+    ) -> tuple[T, list[object], list[ArraySpec]]:
         """The program for a call, traced if it is new; and the call's arrays and their specs."""
         bound = self._signature.bind(*args, **keywords)
-        key, arrays, found = [trees.structure(bound.arguments)], [], []
-        donated = []
+        types: list[Hashable] = [trace, layout_key(bound.arguments)]
+        static: dict[str, list[Hashable]] = {}
+        arrays, found, donated = list[object](), [], []
         for name, tree in bound.arguments.items():
             for number, leaf in enumerate(leaves := trees.leaves(tree)):
-                if not isinstance(leaf, Array) and (given := describe(leaf)):
+                if not isinstance(leaf, Array) and (given := spec_of(leaf)):
                     axes = self._axes(name, given)
-                    fixed = [
-                        n
-                        for a, n in zip(axes, given.shape, strict=False)
-                        if a.name not in self._dynamic
-                    ]
-                    key.append((given.dtype, axes, len(given.shape), *fixed))
+                    lengths = zip(axes, given.shape, strict=False)
+                    fixed = [int(n) for axis, n in lengths if axis.name not in self._dynamic]
+                    types.append((name, number, given.dtype, axes, len(given.shape), *fixed))
                     donated += [len(arrays)] if name in self._options.donated else []
                     arrays.append(leaf)
                     found.append((f"{name}{number}" if leaves[1:] else name, axes, given))
                 elif self._declared.get(name) and leaf is not None:
                     raise Refusal("type", f"`{name}` must be an array, not {type(leaf).__name__}")
                 else:
-                    key.append(_key(leaf))
+                    static.setdefault(name, []).append(value_key(name, leaf))
+        values = {name: tuple(keys) for name, keys in static.items()}
+        key = (*types, *values.values())
+
+        def on_arrays(standing: Sequence[Array]) -> Any:
+            remaining, ids = iter(standing), set(map(id, arrays))
+            bound.arguments = trees.tree_map(
+                lambda x: next(remaining) if id(x) in ids else x, bound.arguments
+            )
+            return self._function(*bound.args, **bound.kwargs)
+
         with self._lock:
-            if (program := self._recordings.pop(tuple(key), None)) is None:
-                arguments = placeholders(found)
-                standing, ids = (each.array for each in arguments), set(map(id, arrays))
-                bound.arguments = trees.tree_map(
-                    lambda x: next(standing) if id(x) in ids else x, bound.arguments
-                )
-                run = functools.partial(self._function, *bound.args, **bound.kwargs)
-                program = Recorded(record(self._name, arguments, run, tuple(donated)))
-            self._recordings[tuple(key)] = self._latest = program
+            if (program := self._recordings.pop(key, None)) is None:
+                program = trace(self._name, placeholders(found), on_arrays, tuple(donated))
+                note_recording(self._function, tuple(types), values)
+            self._recordings[key] = program
             if len(self._recordings) > _KEPT:
                 del self._recordings[next(iter(self._recordings))]
         return program, arrays, [given for _, _, given in found]

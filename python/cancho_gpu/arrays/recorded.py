@@ -32,6 +32,9 @@ class Recorded:
         self._stages: dict[Target, Stages] = {}
         self._executables: dict[tuple[Device, str, str], Executable] = {}
 
+    def __deepcopy__(self, _: object) -> Recorded:
+        return self  # as for any function
+
     def __repr__(self) -> str:
         return f"<Recorded {self._graph.signature}>"
 

@@ -164,7 +164,9 @@ def placeholders(given: Sequence[tuple[str, Sequence[Axis], ArraySpec]]) -> list
 
 
 def _length(axis: Axis, found: int, sizes: Mapping[str, Index]) -> Index:
-    return sizes.get(axis.name, index(found)) if axis.length is None else index(axis.length)
+    if axis.length is not None:
+        return index(axis.length)
+    return sizes[axis.name] if axis.name in sizes else index(int(found))
 
 
 def record(

@@ -68,6 +68,9 @@ class Compiled:
         direct = direct_call(function, self._plan, held, self._overwritten)
         self._attempt = direct.attempt if direct else None
 
+    def __deepcopy__(self, _: object) -> Compiled:
+        return self  # as for any function
+
     def __repr__(self) -> str:
         signature = signature_text(self._function, self._spec.tensors)
         return f"<Compiled {signature} on {self._device.name}, {self._math} math>"

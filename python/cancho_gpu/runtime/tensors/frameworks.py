@@ -43,7 +43,32 @@ def cuda_device(x: Any) -> str | None:
     return None if ordinal is None else device_name("cuda", ordinal)
 
 
+def has_tangent(x: Any) -> bool:
+    """Whether one of PyTorch's tensors carries a derivative in forward mode."""
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+
+
+def is_traced(x: Any) -> bool:
+    """Whether one of PyTorch's tensors has no memory, as while `torch.compile` runs."""
+    plain = sys.modules["torch"].Tensor.__torch_dispatch__
+    return type(x).__torch_dispatch__ is not plain or bool(x.is_meta)
+
+
+def is_tracked(x: Any) -> bool:
+    """Whether `x` is a tensor whose uses PyTorch must see, to differentiate or to trace them."""
+    if not is_torch(x):
+        return False
+    torch = sys.modules["torch"]
+    if (x.requires_grad and torch.is_grad_enabled()) or is_traced(x):
+        return True
+    return torch._C._functorch.is_functorch_wrapped_tensor(x) or has_tangent(x)
+
+
 def _detached(x: Any) -> Any:
+    if is_torch(x) and has_tangent(x):
+        notes = ["help: pass `tensor.detach()`"]
+        raise Refusal("type", "the tensor has a tangent, which would be lost", notes=notes)
     if not (is_torch(x) and x.requires_grad):
         return x
     if sys.modules["torch"].is_grad_enabled():
