@@ -14,6 +14,8 @@ from support.tools import refused, specialize
 import cancho_gpu as cg
 from cancho_gpu import hlo
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*has been compiled 8 times")
+
 X = np.ones(2, np.float32)
 
 
@@ -94,8 +96,7 @@ def test_values_that_compare_equal_but_differ():
     pair, other = (collections.namedtuple("Pair", names) for names in ("a b", "b a"))
     values = [1, 1.0, True, 0.0, -0.0, Settings(1), Settings(1.0), Slots(1), {1: 0}, {True: 0}]
     values += [(1, 2), [1, 2], pair(1, 2), other(1, 2), object(), object()]
-    with warnings.catch_warnings(action="ignore"):
-        assert len(set(map(recorder(), values))) == len(values)
+    assert len(set(map(recorder(), values))) == len(values)
     program = recorder()
     assert program(float("nan")) is program(float("nan"))
 

@@ -121,3 +121,6 @@ class _Step(torch.autograd.Function):
             for n in range(info.batch_size)
         ]
         return tuple(map(torch.stack, zip(*results, strict=True))), 0
+
+
+operator.register_autograd(_Step.apply)

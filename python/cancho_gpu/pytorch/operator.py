@@ -13,6 +13,7 @@ from cancho_gpu.arrays.tracing import Graph
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.index import Var
 from cancho_gpu.runtime.tensors import dlpack
+from cancho_gpu.runtime.tensors.frameworks import has_tangent
 
 # A compiled graph may run these at any later time, so they are never freed. The keys are random,
 # so that PyTorch's caches on disk cannot confuse the programs of two processes.
@@ -51,6 +52,19 @@ def _results_without_values(key: str, tensors: Sequence[Any]) -> list[Any]:
         )
         for node in graph.outputs
     ]
+
+
+def register_autograd(step: Callable[..., Sequence[Any]]) -> None:
+    """Gives `step(run, *tensors)` the calls that need derivatives, as in an exported graph."""
+
+    def kernel(key: str, tensors: Sequence[Any]) -> Any:
+        needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if key in _programs and (needs_gradient or any(map(has_tangent, tensors))):
+            return list(step(_programs[key][0], *tensors))
+        with torch._C._AutoDispatchBelowAutograd():
+            return torch.ops.cancho_gpu.run(key, tensors)
+
+    _library.impl("run", kernel, "Autograd")
 
 
 _library = torch.library.Library("cancho_gpu", "FRAGMENT")
