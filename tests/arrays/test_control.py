@@ -143,7 +143,7 @@ def test_a_branch_in_the_body_of_a_reduction():
 @pytest.mark.long
 def test_a_profile_counts_every_turn():
     profile = cg.jit(recurrent, xs="t? d", h="d", w="d e").profile(normal(7, 8), normal(8), W)
-    assert {row.launches for row in profile.rows} == {1, 7}
+    assert {row.launches for row in profile.launches} == {1, 7}
 
 
 def leak(x):
