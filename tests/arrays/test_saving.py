@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.arrays import assert_close, normal
+from support.control_flow import COUNTS, NUMBERS, STEPS, recorded_tally
 from support.plans import CENTRE, centred
 
 import cancho_gpu as cg
@@ -74,6 +75,15 @@ def test_a_saved_program_holds_the_files_that_its_kernels_use(tmp_path):
             assert_close(cg.Recorded.from_bytes(data)(x), centred(2 * x, 3), 1e-5)
 
 
+def test_the_third_format():
+    stored = STORED.with_name("format-3.program").read_bytes()
+    for data in (stored, recorded_tally().to_bytes()):
+        assert data.startswith(b"cancho-gpu-program 3\n")
+        counts = np.zeros(10, np.int32)
+        same, steps = cg.Recorded.from_bytes(data)(counts, NUMBERS)
+        assert (same is counts, counts.tolist(), steps.tolist()) == (True, COUNTS, STEPS)
+
+
 def sealed(body):
     return body + zlib.crc32(body).to_bytes(4, "little")
 
@@ -103,8 +113,10 @@ def test_its_kernels_are_checked_again():
     )
 
 
-def test_a_wrong_program_with_a_right_checksum_is_refused_or_compiles():
-    first, header, data = STORED.read_bytes()[:-4].split(b"\n", 2)
+@pytest.mark.parametrize("version", [1, pytest.param(3, marks=pytest.mark.long)])
+def test_a_wrong_program_with_a_right_checksum_is_refused_or_compiles(version):
+    stored = STORED.with_name(f"format-{version}.program")
+    first, header, data = stored.read_bytes()[:-4].split(b"\n", 2)
     dice, refused = random.Random(0), 0
     for _ in range(400):
         tree = part = json.loads(header)

@@ -84,6 +84,17 @@ def test_rows_are_added_in_order():
     hold_scatter("cpu", "rows", "add", "f32", 0)
 
 
+def test_a_scatter_into_a_donated_array_is_one_kernel():
+    add = cg.jit(lambda x, u, i: hlo.scatter(x, u, "add", a=i), x="a b", u="n b", i="n", donate="x")
+    assert len(add.record(normal(9, 70), normal(2, 70), np.array([1, 2])).chx()) == 1
+
+
+@pytest.mark.long
+def test_indices_beyond_32_bits_are_dropped(device):
+    add = cg.jit(lambda x, i: hlo.scatter(x, 1, "add", a=i), x="a", i="n", device=device)
+    assert_same(add(np.zeros(3, np.float32), np.array([2**32, 2, 1 - 2**32, -(2**63)])), [0, 0, 1])
+
+
 def test_the_last_duplicate_is_set_on_a_gpu():
     hold_scatter(GPUS[0], "points", "set", "f32", 1)
 

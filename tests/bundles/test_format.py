@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from support.arrays import assert_close
 from support.bundles import DAMAGED, DEVICE, NEWER, Opened, StatusError, build, failure, rewrite
+from support.control_flow import assert_bundle_tallies, recorded_tally
 from support.plans import assert_bundle_centres, assert_bundle_seeds
 from support.tools import ROOT
 
@@ -64,6 +65,26 @@ def test_format_3_still_has_its_temporaries_and_integers(tmp_path):
 
 
 @on_x86_linux
+def test_format_4_still_has_its_loops_and_branches(tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-4.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    with Opened(folder := tmp_path / "tally") as bundle:
+        assert_bundle_tallies(bundle)
+    whole = (folder / "manifest").read_bytes()
+    for old, new in (("bundle 4", "bundle 3"), ("done\n", ""), ("done\n", "done\ndone\n")):
+        rewrite(folder, lambda text, old=old, new=new: text.replace(old, new, 1))
+        failure(DAMAGED, Opened, folder)
+        (folder / "manifest").write_bytes(whole)
+
+
+@pytest.mark.long
+def test_loops_and_branches_are_written(tmp_path):
+    recorded_tally().build(tmp_path / "b", most={"t": 7})
+    with Opened(tmp_path / "b") as bundle:
+        assert_bundle_tallies(bundle)
+
+
+@on_x86_linux
 def test_a_damaged_or_missing_file_is_named(first):
     for path in list((first / "kernels").iterdir()):
         whole = path.read_bytes()
@@ -108,8 +129,8 @@ def test_a_malformed_manifest_is_refused_though_its_checksum_is_right(first, nam
 
 
 def test_a_newer_format_is_refused_whatever_follows(copy):
-    (copy / "manifest").write_bytes(b"cancho-gpu-bundle 4\n\xff")
-    assert "format 4, and this release reads up to 3" in failure(NEWER, Opened, copy)
+    (copy / "manifest").write_bytes(b"cancho-gpu-bundle 5\n\xff")
+    assert "format 5, and this release reads up to 4" in failure(NEWER, Opened, copy)
 
 
 def test_another_platform_is_refused(copy):

@@ -242,6 +242,24 @@ def test_invoking_on_a_librarys_arrays_sees_its_stream_and_gives_its_arrays(cupy
     assert_same(y.memory, [2.25] * 6)
 
 
+@pytest.mark.long
+def test_a_scan_joins_the_callers_stream_and_a_while_loop_waits(gpu, cupy):
+    def sums(x):
+        return cg.hlo.scan(lambda total, x: (total + x,) * 2, 0.0, x, "n")[1]
+
+    def doubled(x):
+        return cg.hlo.while_loop(lambda x: cg.ops.sum(x, "n") < 100, lambda x: x * 2, x)
+
+    function, x = cg.jit(sums, x="n?"), cupy.produce(cupy.empty((6,), "f4"), ONE_AND_A_HALF)
+    function(x)
+    gpu.count("cuStreamSynchronize")
+    y = function(x)
+    assert gpu.count("cuStreamSynchronize") == [0]
+    cupy.wait()
+    assert_same(y.memory, np.arange(1, 7) * 1.5)
+    assert_same(cg.jit(doubled, x="n")(x).memory, [24] * 6)
+
+
 def test_an_array_program_joins_the_callers_stream_and_can_be_captured(gpu, cupy):
     def running(x):  # several kernels, with temporaries between them
         return cg.ops.cumsum(x * 2, "n") + 1

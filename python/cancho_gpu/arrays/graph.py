@@ -311,7 +311,7 @@ def _scatter(
     would have had to clamp an index.
     """
     _require_places(x, indices, updates.shape, along, picked, places)
-    require(updates.dtype is x.dtype, "the types differ", "type")
+    require(updates.dtype is x.dtype and isinstance(clamps, bool), "the types differ", "type")
     require(combine in COMBINERS, f"there is no way to combine called {combine!r:.40}", "usage")
     require(x.dtype is not BOOL or combine == "set", f"`{combine}` takes numbers, not bool", "type")
     return x.types[0]

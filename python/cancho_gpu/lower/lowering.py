@@ -154,7 +154,8 @@ class Lowering(Elements[Storage]):
 
     def _clamp(self, var: Var, value: Expr, dtype: DType) -> None:
         """Defines `var` as `value`, truncated and clamped to the variable's range."""
-        wide = _integer_for(var)
+        # A CPU's indices have 64 bits, so there it is wasted work to narrow an i64 first.
+        wide = I64 if dtype is I64 and not self.function.target.is_gpu else _integer_for(var)
         raw = Var(f"{var.name}_read", wide.lowest, wide.highest)
         read = self.define_from(raw, casts.cast(value, dtype, wide))
         self.out.define(var, minimum(maximum(read, var.low), var.high))

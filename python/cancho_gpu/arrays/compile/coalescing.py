@@ -8,7 +8,7 @@ than the elements that it changes. It is register coalescing, as in Chaitin's al
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from cancho_gpu.arrays.compile.steps import (
@@ -23,12 +23,14 @@ from cancho_gpu.arrays.compile.steps import (
     steps_in,
     with_blocks,
 )
+from cancho_gpu.arrays.graph import ValueType
 
 _Arrays = set[Materialized]
+_Results = Mapping[Materialized, ValueType]  # with the type that the caller gets each as
 
 
 def coalesced(
-    steps: Sequence[Step], results: Sequence[Materialized], donated: Collection[Materialized]
+    steps: Sequence[Step], results: _Results, donated: Collection[Materialized]
 ) -> tuple[Sequence[Step], list[Materialized]]:
     """The steps with fewer copies, and where the results then are.
 
@@ -88,10 +90,10 @@ class _Places:
     def __init__(
         self,
         steps: Sequence[Step],
-        results: Sequence[Materialized],
+        results: _Results,
         donated: Collection[Materialized],
     ) -> None:
-        self._results, self._donated = set(results), donated
+        self._results, self._donated = results, donated
         self._flags = {flag for step in steps_in(steps) for flag in flags_of(step)}
         self._groups: dict[Materialized, _Arrays] = {}
         self._leaders: dict[Materialized, Materialized] = {}
@@ -125,13 +127,13 @@ class _Places:
     def merge(self, source: Materialized, target: Materialized) -> None:
         both = self._group(source) | self._group(target)
         given = [array for array in both if array.op in ("input", "constant")]
-        results = both & self._results
+        results = both.intersection(self._results)
         outside = {*given, *results}  # they are in the caller's memory
         if (
             len(given) <= 1
             and len(results) <= 1
             and all(array in self._donated for array in given)
-            and len({array.kind for array in outside}) <= 1
+            and len({self._results.get(array, array.kind) for array in outside}) <= 1
             and not (outside and both & self._flags)
             and not any(self._clashes[array] & both for array in both)
         ):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from cancho_gpu.arrays.graph import ValueType
 from cancho_gpu.arrays.lengths import Lengths
 from cancho_gpu.diagnostics import listed
 from cancho_gpu.ir.types import DType
@@ -33,29 +34,31 @@ def _update(combine: str, dtype: DType, new: str, at: str, box: str, limits: str
     return "\n".join([*lines, f"store cast({dtype}, new) -> y[{at}] {limits} clip"])
 
 
-def column_tiles(width: int) -> tuple[int, int]:
-    """The count and the length of the tiles that cover a row."""
-    count = math.ceil(width / _ROW_TILE)
-    return count, (width if count == 1 else _ROW_TILE)
+def _column_tiles(width: int, least: int = 1) -> tuple[int, int]:
+    """The count and the length of the tiles that cover a row. They are whole cache lines."""
+    count = max(least, math.ceil(width / _ROW_TILE))
+    tile = width if count == 1 else math.ceil(width / count / 16) * 16
+    return math.ceil(width / tile), tile
 
 
-def in_order(combine: str, dtype: DType, width: int, parts: int, *, shares_keys: bool) -> str:
-    """Each instance goes through all of a batch's keys, and applies those in its part of y."""
-    tiles, tile = column_tiles(width)
+def in_order(combine: str, dtype: DType, width: int, strips: int, keys: ValueType) -> str:
+    """Each instance goes through all of a batch's keys, for one of at least `strips` of columns.
+
+    The keys may be one row, which every batch shares.
+    """
+    tiles, tile = _column_tiles(width, strips)
+    count, row = ("1", "0") if keys.shape[0] == 1 else ("batch", "b")
     new = f"load updates[b, i, c * {tile} ; 1, {tile}] else 0"
-    update = _update(combine, dtype, new, f"b, key, c * {tile}", f"1, {tile}")
-    if parts > 1:  # runs of rows are dealt to the parts, so that few cache lines are shared
-        update = f"if mod(div(key, 8), {parts}) == part {{\n{update}\n}}"
     return f"""algo scatter_{combine}
         dyn batch, rows, n
-        in keys: i32[{"1" if shares_keys else "batch"}, n]
+        in keys: {keys.dtype}[{count}, n]
         in updates: {dtype}[batch, n, {width}]
         inout y: {dtype}[batch, rows, {width}]
         {{
-        grid b over batch, part over {parts}, c over {tiles}
+        grid b over batch, c over {tiles}
         for i in 0 .. n {{
-        pick key under rows from keys[{"0" if shares_keys else "b"}, i] else skip
-        {update}
+        pick key under rows from keys[{row}, i] else skip
+        {_update(combine, dtype, new, f"b, key, c * {tile}", f"1, {tile}")}
         }}
         }}
         """
@@ -63,7 +66,7 @@ def in_order(combine: str, dtype: DType, width: int, parts: int, *, shares_keys:
 
 def by_bucket(combine: str, dtype: DType, width: int, chunk: int, buckets: int) -> str:
     """Each instance applies the keys of one bucket, which `sort_keys.chx` has found."""
-    tiles, tile = column_tiles(width)
+    tiles, tile = _column_tiles(width)
     new = f"load updates[i, c * {tile} ; 1, {tile}] else 0"
     return f"""algo scatter_{combine}_by_bucket
         dyn rows, n
@@ -90,7 +93,7 @@ def by_bucket(combine: str, dtype: DType, width: int, chunk: int, buckets: int) 
 
 def added(dtype: DType, width: int) -> str:
     """Integers are added by the language's `add` store, which is an atomic on a GPU."""
-    tiles, tile = column_tiles(width)
+    tiles, tile = _column_tiles(width)
     keys = max(1, _ROW_TILE // tile)
     return f"""algo scatter_add_at_once
         dyn rows, n

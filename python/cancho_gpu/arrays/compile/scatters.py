@@ -13,12 +13,12 @@ from cancho_gpu.arrays.lengths import volume
 from cancho_gpu.arrays.operations.indexing import positions
 from cancho_gpu.ir.index import Index, index
 from cancho_gpu.ir.targets import Target
-from cancho_gpu.ir.types import F32
+from cancho_gpu.ir.types import F32, I64
 
 _GPU_CHUNK, _GPU_BUCKETS = 1024, 1021  # a prime count spreads keys of any stride
 _FEW_KEYS = 64  # which one block of a GPU goes through in less time than a sort takes
-_WIDE_ROW = 32  # elements, from which a CPU's threads gain by each reading all the keys
-_CPU_PARTS = 2
+_STRIP = 384  # the columns that a CPU's thread takes of a wide row
+_SPLIT_ROW = 64  # columns, from which two threads gain by each taking half
 
 
 def scatter_calls(node: Node, target: Target) -> Node:
@@ -67,11 +67,13 @@ def _by_keys(node: Node, target: Target) -> Node:
     keys = _keys(node, range(batched, inner), keyed_axes)
 
     if not target.is_gpu or count.interval[1] <= _FEW_KEYS:
-        is_shared_out = not target.is_gpu and batch == 1 and width >= _WIDE_ROW
-        parts = _CPU_PARTS if is_shared_out else 1
+        strips = 1
+        if not target.is_gpu and batch == 1 and width >= _SPLIT_ROW:
+            strips = 2 * max(1, width // _STRIP // 2)
+        keys = _reshaped(_before_narrowing(keys), [1 if shares_keys else batch, count])
         (result,) = call(
-            kernels.in_order(combine, dtype, width, parts, shares_keys=shares_keys),
-            _reshaped(keys, [1 if shares_keys else batch, count]),
+            kernels.in_order(combine, dtype, width, strips, keys.types[0]),
+            keys,
             _reshaped(updates, [batch, count, width]),
             _reshaped(x, [batch, rows, width]),
         )
@@ -113,9 +115,12 @@ def _leading_axes(node: Node, columns: int) -> int:
 
 
 def _keys(node: Node, axes: range, own_axes: range) -> Node:
-    """Over the updates' `own_axes`: the row-major position on x's `axes`, or -1 if dropped."""
+    """Over the updates' `own_axes`: the row-major position on x's `axes`, which is outside them
+    if the update is dropped."""
     x, updates, *_ = node.operands
     lengths = {str(axis): updates.shape[axis] for axis in own_axes}
+    if len(axes) == 1 and node.attrs["along"][axes[0]] is None:  # the kernels test its range
+        return with_axes(positions(node, axes[0])[0], lengths)._node
     key = with_axes(as_array(0), lengths)
     tests = []
     for axis in axes:
@@ -125,6 +130,12 @@ def _keys(node: Node, axes: range, own_axes: range) -> Node:
     for test in tests:
         key = map_op("where", with_axes(test, lengths), key, as_array(-1))
     return key._node
+
+
+def _before_narrowing(keys: Node) -> Node:
+    """The i64 behind keys that are only a cast of them, which a `pick` reads as they are."""
+    is_cast = keys.op == "map" and keys.attrs["function"] == "cast"
+    return keys.operands[0] if is_cast and keys.operands[0].dtype is I64 else keys
 
 
 def _named(node: Node) -> Array:

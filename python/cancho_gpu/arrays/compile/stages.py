@@ -58,7 +58,8 @@ class Stages:
         self._stored.update(roots)
         self._cut_long_chains()
         steps = self._in_regions(self._merged(self._kernels()))
-        self.steps, self.results = coalesced(steps, self.results, {*map(self._array_of, donated)})
+        kinds = {array: node.types[0] for array, node in zip(self.results, outputs, strict=True)}
+        self.steps, self.results = coalesced(steps, kinds, {*map(self._array_of, donated)})
 
     def _cut_long_chains(self) -> None:
         """Materialises nodes so that no kernel is too deep, or reads too many tensors."""
