@@ -9,6 +9,7 @@ from torch.nn import functional
 from cancho_gpu import hlo, ops
 
 WIDE = ("f32", "f32", "f64")
+FEW = (-2, 2)  # whole numbers, so that there are ties and zeros
 CASES = {}
 
 
@@ -89,8 +90,7 @@ def convolutions(draw):
 @case
 def sums_and_extrema(draw):
     draw.length("a", 1), draw.length("b", 1, 300), draw.length("c", 1)
-    draw.array("a b c", draw.dtype(WIDE)).round_()  # so that there are ties
-    draw.arrays[0][0].round(out=draw.arrays[0][0])
+    draw.array("a b c", draw.dtype(WIDE), within=FEW)
     return (
         lambda x: ops.max(x, "a b") * ops.mean(x, "a b") + hlo.reduce(x, "a b", hlo.minimum, 1e9),
         lambda x: x.amax((0, 1)) * x.mean((0, 1)) + x.amin((0, 1)),
@@ -115,6 +115,82 @@ def general_reductions(draw):
         return product.real + product.imag * x.sin().flatten(1).prod(1)
 
     return ours, theirs, "a"
+
+
+@case
+def norms(draw):
+    draw.length("a", 1), draw.length("c", 4, 4, fixed=True), draw.length("d", 3, 300)
+    dtype = draw.dtype(WIDE)
+    draw.array("a c d", dtype), draw.array("d", dtype), draw.array("d", dtype)
+
+    def ours(x, w, b):
+        normal = ops.layer_norm(x, "d", w, b) + ops.rms_norm(x, "d", w, 0.1)
+        return normal + ops.group_norm(x, "c", 2, "d")
+
+    def theirs(x, w, b):
+        normal = functional.layer_norm(x, w.shape, w, b) + functional.rms_norm(x, w.shape, w, 0.1)
+        return normal + functional.group_norm(x, 2)
+
+    return ours, theirs, "a c d"
+
+
+@case
+def probabilities(draw):
+    draw.length("a", 1), draw.length("b", 2, 300)
+    draw.array("a b", draw.dtype(WIDE))
+
+    def ours(x):
+        mask = hlo.iota(b=x.size("b")) != 1
+        return ops.softmax(x, "b", mask) * 4 + ops.log_softmax(x, "a") * ops.logsumexp(x, "b") / 9
+
+    def theirs(x):
+        masked = x.masked_fill(torch.arange(x.shape[1]) == 1, -torch.inf)
+        return masked.softmax(1) * 4 + x.log_softmax(0) * x.logsumexp(1, keepdim=True) / 9
+
+    return ours, theirs, "a b"
+
+
+@case
+def cross_entropy(draw):
+    classes = draw.length("b", 2, 300)
+    draw.array("a b", dtype := draw.dtype(WIDE)), draw.array("a b", dtype)
+    draw.array("a", "i32", within=(-1, classes - 1))
+
+    def ours(x, soft, labels):
+        hard = ops.cross_entropy(x, labels, "b", ignore=-1)
+        return hard + ops.cross_entropy(x, ops.softmax(soft, "b"), "b")
+
+    def theirs(x, soft, labels):
+        hard = functional.cross_entropy(x, labels, ignore_index=-1, reduction="none")
+        return hard + functional.cross_entropy(x, soft.softmax(1), reduction="none")
+
+    return ours, theirs, "a"
+
+
+@case
+def pools(draw):
+    draw.length("n", 1, 2), draw.length("h", 3, 9), draw.length("w", 3, 9)
+    draw.array("n h w", draw.dtype(WIDE), within=FEW)
+    size, stride, padding = draw.dice.choice([(2, 2, 0), (3, 2, 1), (3, 1, 1), (2, 3, 0)])
+    options = {"h": size, "w": size}, stride, padding
+    return (
+        lambda x: ops.max_pool(hlo.transpose(x, "n h w"), *options) + ops.avg_pool(x, *options),
+        lambda x: sum(
+            pool(x, size, stride, padding) for pool in (functional.max_pool2d, functional.avg_pool2d)
+        ),
+        "n h w",
+    )
+
+
+@case
+def running_sums_and_diagonals(draw):
+    draw.length("b", 1), draw.length("c", 2)
+    draw.array("a b c", draw.dtype(WIDE))
+    return (
+        lambda x: ops.cumsum(ops.diagonal(x, "b", "c", 1).rename(b="d"), "a"),
+        lambda x: x.diagonal(1, 1, 2).cumsum(0),
+        "a d",
+    )
 
 
 @pytest.mark.long
