@@ -1,5 +1,7 @@
 """Both modes of differentiation against PyTorch, over types, shapes and orders of axes."""
 
+import math
+
 import pytest
 import torch
 from support.gradients import hold_derivatives
@@ -10,6 +12,7 @@ from cancho_gpu import hlo, ops
 
 WIDE = ("f32", "f32", "f64")
 FEW = (-2, 2)  # whole numbers, so that there are ties and zeros
+_REDUCTIONS = {"add": torch.sum, "min": torch.amin, "max": torch.amax}
 CASES = {}
 
 
@@ -174,9 +177,10 @@ def pools(draw):
     size, stride, padding = draw.dice.choice([(2, 2, 0), (3, 2, 1), (3, 1, 1), (2, 3, 0)])
     options = {"h": size, "w": size}, stride, padding
     return (
-        lambda x: ops.max_pool(hlo.transpose(x, "n h w"), *options) + ops.avg_pool(x, *options),
+        lambda x: ops.max_pool(x, *options) + ops.avg_pool(x, *options),
         lambda x: sum(
-            pool(x, size, stride, padding) for pool in (functional.max_pool2d, functional.avg_pool2d)
+            pool(x, size, stride, padding)
+            for pool in (functional.max_pool2d, functional.avg_pool2d)
         ),
         "n h w",
     )
@@ -191,6 +195,124 @@ def running_sums_and_diagonals(draw):
         lambda x: x.diagonal(1, 1, 2).cumsum(0),
         "a d",
     )
+
+
+@case
+def gathers(draw):
+    rows = draw.length("a", 1)
+    draw.length("b", 3), draw.length("i", 1)
+    draw.array("a b", draw.dtype(WIDE)), draw.array("i", "i32", within=(-1, rows))
+
+    def ours(x, ids):
+        picked = hlo.gather(x, a=ids)
+        start = hlo.slice(ids, i=0)
+        return hlo.dynamic_slice(picked, b=(start, 2)) * hlo.gather(picked, b=ids)
+
+    def theirs(x, ids):
+        picked, last = x[ids.clamp(0, rows - 1)], x.shape[1] - 1
+        start = int(ids[0].clamp(0, last - 1))
+        return picked[:, start : start + 2] * picked.gather(1, ids.clamp(0, last)[:, None])
+
+    return ours, theirs, "i b"
+
+
+@case
+def scatters(draw):
+    rows, dtype = draw.length("a", 1, 5), draw.dtype(WIDE)
+    draw.array("a b", dtype, within=FEW), draw.array("i b", dtype, within=FEW)
+    draw.array("i", "i32", within=(0, rows))  # the greatest is dropped
+    combine = draw.dice.choice(["set", "add", "min", "max", "multiply"])
+
+    def theirs(x, updates, ids):
+        def combined(row):
+            every = torch.cat([x[row : row + 1], updates[ids == row]])
+            if combine == "multiply":
+                return math.prod(every)
+            return every[-1] if combine == "set" else _REDUCTIONS[combine](every, 0)
+
+        return torch.stack([*map(combined, range(rows))])
+
+    return lambda x, updates, ids: hlo.scatter(x, updates, combine, a=ids), theirs, "a b"
+
+
+@case
+def sorts(draw):
+    draw.length("a", 1), draw.length("b", 3, 40)
+    draw.array("a b", draw.dtype(WIDE))
+    return (
+        lambda x: hlo.slice(hlo.sort(x, "b"), b=(0, 3)) * ops.top_k(x, "b", 3)[0],
+        lambda x: x.sort(1)[0][:, :3] * x.topk(3, 1)[0],
+        "a b",
+    )
+
+
+@case
+def branches(draw):
+    draw.length("a", 1), draw.length("b", 1)
+    draw.array("a b", dtype := draw.dtype(WIDE)), draw.array("b", dtype)
+    draw.array("", "i32", within=(0, 2))
+
+    def ours(x, w, n):
+        functions = [
+            lambda: hlo.sine(x) * ops.matmul(x, w, "b"),
+            lambda: ops.softmax(x, "b"),
+            lambda: hlo.sqrt(hlo.select(n == 2, x * x + 1, -1)) * w,  # NaN, unless it is taken
+        ]
+        return hlo.case(n, functions) * x
+
+    def theirs(x, w, n):
+        return [x.sin() * (x @ w)[:, None], x.softmax(1), (x * x + 1).sqrt() * w][n] * x
+
+    return ours, theirs, "a b"
+
+
+@case
+def scans(draw):
+    draw.length("t", 0, 6), draw.length("b", 1, 4)
+    draw.array("t b", dtype := draw.dtype(WIDE)), draw.array("b", dtype), draw.array("b", dtype)
+    is_reversed = draw.dice.random() < 0.5
+
+    def ours(xs, h, w):
+        def step(state, x):
+            h, before, count = state
+            after = hlo.tanh(h * w + x) + hlo.maximum(before, x) * hlo.convert(count, dtype) * 0.1
+            return (after, h, count + 1), after * x
+
+        (h, _, _), ys = hlo.scan(step, (h, ops.zeros_like(h), 0), xs, reverse=is_reversed)
+        return h + ops.sum(ys * hlo.iota(dtype, t=xs.size("t")), "t") * 0.1
+
+    def theirs(xs, h, w):
+        before, total = torch.zeros_like(h), 0
+        for count, t in enumerate(range(len(xs))[:: -1 if is_reversed else 1]):
+            h, before = torch.tanh(h * w + xs[t]) + torch.maximum(before, xs[t]) * count * 0.1, h
+            total = total + h * xs[t] * t
+        return h + total * 0.1
+
+    return ours, theirs, "b"
+
+
+@case
+def while_loops(draw):
+    draw.length("b", 1, 4)
+    draw.array("b", dtype := draw.dtype(WIDE)), draw.array("b", dtype)
+    draw.array("", "i32", within=(0, 13))
+    most = draw.dice.choice([None, None, 4, 70])
+
+    def ours(x, w, n):
+        def body(state):
+            turn, x = state
+            return turn + 1, hlo.fori_loop(
+                0, turn % 3, lambda _, y: y * 0.9, x + hlo.sine(x + w) * 0.2
+            )
+
+        return hlo.while_loop(lambda state: state[0] < n, body, (0, x), most)[1]
+
+    def theirs(x, w, n):
+        for turn in range(min(n, most or n)):
+            x = (x + torch.sin(x + w) * 0.2) * 0.9 ** (turn % 3)
+        return x * 1
+
+    return ours, theirs, "b"
 
 
 @pytest.mark.long

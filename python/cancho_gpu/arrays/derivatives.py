@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 from cancho_gpu.arrays import trees
-from cancho_gpu.arrays.array import Array
+from cancho_gpu.arrays.array import Array, as_array, map_op
 from cancho_gpu.arrays.graph import Node, next_serial, topological_order
 from cancho_gpu.arrays.marks import (
     SiteParts,
@@ -96,6 +96,15 @@ def is_zero(x: Array) -> bool:
     node = x._node
     behind = node.operands[0] if node.op == "view" and len(node.operands) == 1 else node
     return behind.op == "number" and behind.attrs["value"] == 0
+
+
+def unless_zero(g: Array, product: Array) -> Array:
+    """A product of the derivative g, with zero in place of the NaN from 0 * inf or 0 * NaN.
+
+    Only NaNs are replaced, so that elsewhere the product is still linear in g at second order.
+    """
+    is_void = (product != product) & (g == 0)
+    return map_op("where", is_void, as_array(0, product._node.dtype), product)
 
 
 def _with_rule(function: Callable[P, T], **rule: Any) -> Callable[P, T]:

@@ -2,7 +2,7 @@
 
 A `marked` node has the value of its first operand. Alone, it is a variable that a derivative is
 taken with respect to. With a `site` as its second operand, it is a result of a function that has a
-derivative rule of its own. Marks exist only while a function is being recorded.
+derivative rule of its own. At the end of recording, `pruning.py` removes them.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cancho_gpu.arrays.graph import Node, ValueType, make, rule, topological_order
+from cancho_gpu.arrays.graph import Node, ValueType, make, rule
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.types import BOOL
 
@@ -90,21 +90,3 @@ def unmarked(node: Node) -> Node:
     while node.op == "marked":
         node = node.operands[0]
     return node
-
-
-def without_marks(roots: Sequence[Node]) -> list[Node]:
-    """The same computation with no marks in it. What has none behind it is left as it is."""
-
-    def sources(node: Node) -> Sequence[Node]:
-        return node.operands[:1] if node.op == "marked" else node.operands
-
-    plain: dict[Node, Node] = {}
-    for node in topological_order(roots, sources):
-        operands = tuple(plain[source] for source in sources(node))
-        if node.op == "marked":
-            plain[node] = operands[0]
-        elif operands == node.operands:
-            plain[node] = node
-        else:
-            plain[node] = make(node.op, *operands, preconditions=node.preconditions, **node.attrs)
-    return [plain[root] for root in roots]

@@ -15,9 +15,9 @@ from cancho_gpu.arrays.bodies import with_inner_nodes
 from cancho_gpu.arrays.derivatives import nodes_in, with_nodes
 from cancho_gpu.arrays.graph import Node, make, topological_order
 from cancho_gpu.arrays.lengths import AxisSize, in_sizes
-from cancho_gpu.arrays.marks import without_marks
 from cancho_gpu.arrays.operations import elementwise  # noqa: F401 - it gives arrays their operators
 from cancho_gpu.arrays.origins import users_line_in
+from cancho_gpu.arrays.pruning import pruned
 from cancho_gpu.diagnostics import Refusal, listed
 from cancho_gpu.ir.index import Index, Var, index
 from cancho_gpu.ir.tile import Precondition
@@ -180,9 +180,7 @@ def record(
             if any(leaf is None for leaf in trees.leaves(results)):
                 raise Refusal("usage", f"`{name}` must return arrays, not None")
             results = trees.tree_map(as_array, results)
-            return Graph(
-                name, arguments, with_nodes(results, without_marks(nodes_in(results))), donated
-            )
+            return Graph(name, arguments, with_nodes(results, pruned(nodes_in(results))), donated)
     finally:
         captured.reset(token)
 

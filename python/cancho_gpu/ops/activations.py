@@ -10,11 +10,13 @@ from cancho_gpu.arrays.array import (
     as_array,
     map_op,
 )
+from cancho_gpu.arrays.derivatives import elementwise_derivative
 from cancho_gpu.arrays.jit import operator
 from cancho_gpu.ops.precision import in_wide_floats, widened
 
 
 @operator
+@elementwise_derivative(lambda g, y, x: hlo.select(y <= 0, 0, g))
 def relu(x: Array) -> Array:
     """max(x, 0)"""
     return hlo.select(hlo.compare(x, 0, "LT"), 0, x)
@@ -23,23 +25,37 @@ def relu(x: Array) -> Array:
 @operator
 def leaky_relu(x: Array, slope: float = 0.01) -> Array:
     """x, or below 0 `slope` times that"""
-    return in_wide_floats(x, lambda x: hlo.select(x < 0, x * slope, x))
+    return in_wide_floats(x, lambda x: hlo.select(x <= 0, x * slope, x))
 
 
 @operator
 def elu(x: Array, alpha: float = 1.0) -> Array:
     """x, or below 0 `alpha` (eˣ - 1)"""
-    return in_wide_floats(x, lambda x: hlo.select(x < 0, hlo.exponential_minus_one(x) * alpha, x))
+    return in_wide_floats(x, lambda x: hlo.select(x <= 0, hlo.exponential_minus_one(x) * alpha, x))
+
+
+_LINEAR = 2 * math.sqrt(2 / math.pi)  # the coefficients of GELU's approximation
+_CUBIC = 0.044715 * _LINEAR
+
+
+def _near_normal_cdf(x: Array) -> Array:
+    return hlo.logistic(x * (x * x * _CUBIC + _LINEAR))
+
+
+def _gelu_slope(x: Array, approximate: bool) -> Array:
+    if approximate:
+        cdf = _near_normal_cdf(x)
+        return cdf + x * cdf * (1 - cdf) * (x * x * (3 * _CUBIC) + _LINEAR)
+    density = hlo.exponential(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
+    return (hlo.erf(x * math.sqrt(0.5)) + 1) * 0.5 + x * density
 
 
 @operator
+@elementwise_derivative(lambda g, y, x, approximate: g * _gelu_slope(x, approximate))
 def gelu(x: Array, approximate: bool = False) -> Array:
     """x Φ(x), or its approximation by tanh"""
     if approximate:
-        slope = 2 * math.sqrt(2 / math.pi)
-        return in_wide_floats(
-            x, lambda x: x * hlo.logistic(x * (x * x * (0.044715 * slope) + slope))
-        )
+        return in_wide_floats(x, lambda x: x * _near_normal_cdf(x))
     return in_wide_floats(x, lambda x: x * 0.5 * (hlo.erf(x * math.sqrt(0.5)) + 1))
 
 
@@ -68,6 +84,9 @@ def mish(x: Array) -> Array:
 
 
 @operator
+@elementwise_derivative(
+    lambda g, y, x: hlo.select(x <= -3, 0, hlo.select(x < 3, g * (x / 3 + 0.5), g))
+)
 def hardswish(x: Array) -> Array:
     """x clamp(x + 3, 0, 6) / 6"""
     return in_wide_floats(x, lambda x: x * hlo.clamp(0, x + 3, 6) / 6)

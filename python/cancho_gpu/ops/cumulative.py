@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from cancho_gpu import hlo
-from cancho_gpu.arrays.array import Array, as_array
+from cancho_gpu.arrays.array import Array, as_array, view
 from cancho_gpu.arrays.custom_call import library
+from cancho_gpu.arrays.derivatives import custom_vjp, differentiated_as
 from cancho_gpu.arrays.jit import operator
 from cancho_gpu.arrays.operations.indexing import call_on_rows
-from cancho_gpu.ops.precision import cast_like, countable, rank_keys
+from cancho_gpu.ir.index import index
+from cancho_gpu.ops.precision import cast_like, countable, rank_keys, widened
 
 
 def _running(kernel: str, x: Array, axis: str, **constants: object) -> Array:
@@ -16,17 +18,37 @@ def _running(kernel: str, x: Array, axis: str, **constants: object) -> Array:
     return cast_like(x, call_on_rows(text, wide, x._checked_axis(axis)))
 
 
+def _running_sum(x: Array, axis: str) -> Array:
+    return _running("running_sum", x, axis, FLOATS=int(x._node.dtype.is_float))
+
+
+def _sums_from_the_end(g: Array, y: Array, x: Array, axis: str) -> Array:
+    return hlo.reverse(cumsum(hlo.reverse(g, [axis]), axis), [axis])
+
+
 @operator
 def cumsum(x: Array, axis: str) -> Array:
     """Running sums"""
-    x = countable(x)
-    return _running("running_sum", x, axis, FLOATS=int(x._node.dtype.is_float))
+    return custom_vjp(_running_sum, _sums_from_the_end)(countable(x), axis)
+
+
+def _running_product(x: Array, axis: str) -> Array:
+    return _running("running_fold", x, axis, PRODUCTS=1)
+
+
+def _products_by_doubling(x: Array, axis: str) -> Array:
+    """The same in log₂(n) elementwise steps. Their derivatives divide by nothing, so x may be 0."""
+    x = widened(x)
+    one = as_array(1, x._node.dtype)
+    for step in range(max(x._lengths[axis].interval[1] - 1, 0).bit_length()):
+        x = x * view(x, x._lengths, {axis: ({axis: 1}, index(-(1 << step)))}, one)
+    return x
 
 
 @operator
 def cumprod(x: Array, axis: str) -> Array:
     """Running products"""
-    return _running("running_fold", countable(x), axis, PRODUCTS=1)
+    return differentiated_as(_running_product, _products_by_doubling)(countable(x), axis)
 
 
 def _at_greatest_so_far(x: Array, keys: Array, axis: str) -> Array:

@@ -11,38 +11,66 @@ from cancho_gpu.arrays.array import (
     as_array,
     map_op,
 )
+from cancho_gpu.arrays.derivatives import custom_vjp, stop_gradient, unless_zero
 from cancho_gpu.arrays.jit import operator
 from cancho_gpu.arrays.operations.reductions import wide_sum
 from cancho_gpu.ir.types import I32
 from cancho_gpu.ops.precision import cast_like, widened
 
 
-def minus_max(x: Array, axes: Axes, mask: Array | None) -> Array:
-    """Masked logits less their maximum. That may ignore a NaN, which spreads through the sum."""
-    x = widened(x) if mask is None else hlo.select(mask, widened(x), -math.inf)
-    result: Array = x - hlo.reduce(x, axes, lambda a, b: map_op("max", a, b), -math.inf)
-    return result
+def _masked(x: Array, mask: Array | None) -> Array:
+    return widened(x) if mask is None else hlo.select(mask, widened(x), -math.inf)
+
+
+def _peak(x: Array, axes: Axes) -> Array:
+    """The maximum, as a shift on which no result depends. A NaN that it ignores spreads anyway."""
+    peak: Array = hlo.reduce(x, axes, lambda a, b: map_op("max", a, b), -math.inf)
+    return stop_gradient(peak)
+
+
+def _minus_max(x: Array, axes: Axes) -> Array:
+    return x - _peak(x, axes)
+
+
+def _shares(x: Array, axes: Axes) -> Array:
+    weights = hlo.exponential(_minus_max(x, axes))
+    return weights * (1 / wide_sum(weights, axes))
+
+
+def _log_shares(x: Array, axes: Axes) -> Array:
+    shifted = _minus_max(x, axes)
+    return shifted - hlo.log(wide_sum(hlo.exponential(shifted), axes))
+
+
+def _less_shares(terms: Array, shares: Array, axes: Axes) -> Array:
+    """Each of the terms less its share of their sum, which is the form of both gradients."""
+    total = wide_sum(terms, axes)
+    return terms - unless_zero(total, shares * total)
+
+
+_softmax = custom_vjp(_shares, lambda g, y, x, axes: _less_shares(unless_zero(g, g * y), y, axes))
+_log_softmax = custom_vjp(
+    _log_shares, lambda g, y, x, axes: _less_shares(g, hlo.exponential(y), axes)
+)
 
 
 @operator
 def softmax(x: Array, axes: Axes, mask: Array | None = None) -> Array:
     """The softmax over `axes`, of the elements where `mask` is true"""
-    weights = hlo.exponential(minus_max(x, axes, mask))
-    return cast_like(x, weights * (1 / wide_sum(weights, axes)))
+    return cast_like(x, _softmax(_masked(x, mask), axes))
 
 
 @operator
 def log_softmax(x: Array, axes: Axes, mask: Array | None = None) -> Array:
     """The logarithm of `softmax`"""
-    shifted = minus_max(x, axes, mask)
-    return cast_like(x, shifted - hlo.log(wide_sum(hlo.exponential(shifted), axes)))
+    return cast_like(x, _log_softmax(_masked(x, mask), axes))
 
 
 @operator
 def logsumexp(x: Array, axes: Axes) -> Array:
     """log Σ eˣ, with no overflow"""
     wide = widened(x)
-    peak = hlo.reduce(wide, axes, lambda a, b: map_op("max", a, b), -math.inf)
+    peak = _peak(wide, axes)
     peak = hlo.select(hlo.is_finite(peak), peak, 0)
     return cast_like(x, hlo.log(wide_sum(hlo.exponential(wide - peak), axes)) + peak)
 
@@ -51,7 +79,7 @@ def logsumexp(x: Array, axes: Axes) -> Array:
 def cross_entropy(logits: Array, targets: Array, axis: str, ignore: int = -100) -> Array:
     """The loss at each target, which is a class or a distribution; 0 at `ignore`, NaN out
     of range"""
-    shifted = minus_max(logits, [axis], None)
+    shifted = _minus_max(widened(logits), [axis])
     targets = as_array(targets)
     log_sum = hlo.log(wide_sum(hlo.exponential(shifted), [axis]))
     if targets._node.dtype.is_float:

@@ -11,8 +11,9 @@ from cancho_gpu.arrays.array import (
     as_array,
     with_axes,
 )
+from cancho_gpu.arrays.derivatives import differentiated_as, stop_gradient
 from cancho_gpu.arrays.jit import operator
-from cancho_gpu.arrays.operations.shaping import PerAxis, edge_pair, fixed_int, per_axis
+from cancho_gpu.arrays.operations.shaping import PerAxis, edge_pair, fixed_int, per_axis, windows
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ops.precision import affine, cast_like, lowest, widened
 
@@ -84,6 +85,28 @@ def conv_transpose(
     return cast_like(x, Array(affine(sums, None, bias)._node, wide.axes))
 
 
+def _greatest(x: Array, window: Mapping[str, int], *options: PerAxis) -> Array:
+    return hlo.reduce_window(x, window, hlo.maximum, lowest(x), *options)
+
+
+def _first_greatest(x: Array, window: Mapping[str, int], *options: PerAxis) -> Array:
+    """The same, as just one element of each window: the first of equals has all the gradient."""
+    within = [f"{axis}'" for axis in window]
+    boxes = windows(x, window, 0, *options)
+    is_inside = windows(with_axes(as_array(True), x._lengths), window, False, *options)
+    greatest = stop_gradient(_greatest(x, window, *options))
+    is_greatest = is_inside & ((boxes == greatest) | (boxes != boxes))
+    count = math.prod(window.values())
+    places = hlo.reshape(hlo.iota(place=count), **{axis: boxes.size(axis) for axis in within})
+    first = hlo.reduce(hlo.select(is_greatest, places, count), within, hlo.minimum, count)
+    is_first = with_axes(places, boxes._lengths) == first
+    result: Array = hlo.reduce(hlo.select(is_first, boxes, 0), within, hlo.add, 0)
+    return result
+
+
+_pooled = differentiated_as(_greatest, _first_greatest)
+
+
 @operator
 def max_pool(
     x: Array,
@@ -94,9 +117,7 @@ def max_pool(
 ) -> Array:
     """The maximum over windows, such as `{"h": 2, "w": 2}`. By default they do not overlap"""
     strides = window if stride is None else stride
-    return hlo.reduce_window(
-        x, window, hlo.maximum, lowest(as_array(x)), strides, padding, dilation
-    )
+    return _pooled(as_array(x), window, strides, padding, dilation)
 
 
 @operator

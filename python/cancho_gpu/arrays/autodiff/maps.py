@@ -22,7 +22,7 @@ from cancho_gpu.arrays.autodiff.rules import (
     total,
     widened,
 )
-from cancho_gpu.arrays.derivatives import Partial
+from cancho_gpu.arrays.derivatives import Partial, unless_zero
 from cancho_gpu.arrays.graph import Node
 from cancho_gpu.arrays.operations.elementwise import select
 
@@ -73,14 +73,11 @@ _PARTIALS: dict[str, Sequence[Partial | None]] = _LINEAR | {
 def times_partial(
     partial: Partial, g: Array, y: Array, operands: Sequence[Any], *, is_masked: bool
 ) -> Array:
-    """Applies a partial in wide floats. Where a masked g is zero it gives zero, and not 0 * inf.
-
-    The test is for a NaN, so that elsewhere the product is still linear in g at second order.
-    """
+    """Applies a partial in wide floats. Where a masked g is zero, it gives zero."""
     g = widened(g)
     wide = (widened(x) if isinstance(x, Array) else x for x in operands)
     product: Array = partial(g, widened(y), *wide)
-    return select((g == 0) & (product != product), 0, product) if is_masked else product
+    return unless_zero(g, product) if is_masked else product
 
 
 def _terms(visit: Visit, given: Linear) -> list[Array | None]:

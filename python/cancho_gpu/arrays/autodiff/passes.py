@@ -29,11 +29,12 @@ def sources(node: Node) -> Sequence[Node]:
 def loop_invariants(loop: Node) -> list[Node]:
     """The nodes from outside a `loop` that its body uses."""
 
-    def within(node: Node) -> Sequence[Node]:
-        return node.operands if loop.attrs["loop"] in node.loops else ()
+    def is_outside(node: Node) -> bool:
+        return node.loops <= loop.loops
 
-    used = topological_order(loop_operands(loop.operands)[2], within)
-    return [node for node in used if loop.attrs["loop"] not in node.loops]
+    nexts = loop_operands(loop.operands)[2]
+    used = topological_order(nexts, lambda node: () if is_outside(node) else node.arrays)
+    return list(filter(is_outside, used))
 
 
 def _which(node: Node) -> int | None:
@@ -84,6 +85,14 @@ class Path:
                 if any(kind.dtype is not BOOL and kind.dtype.is_integer for kind in node.types):
                     bits.add(node)
         return varying
+
+    def varies(self, node: Node) -> bool:
+        return node in self._varying
+
+    def reaches(self, results: Sequence[Node]) -> list[bool]:
+        """For each variable, whether some of the results depend on it."""
+        behind = topological_order(results, lambda n: self._sources[n] if self.varies(n) else ())
+        return list(map(set(behind).__contains__, self._variables))
 
     def _visit(self, node: Node, is_masked: bool) -> tuple[Visit, bool]:
         """What a rule is told of a node, and whether what it gives is masked."""

@@ -10,9 +10,12 @@ from cancho_gpu.arrays import trees
 from cancho_gpu.arrays.array import Array, as_array, captured, is_number, with_axes
 from cancho_gpu.arrays.autodiff import (  # noqa: F401 - they fill the table of rules
     contractions,
+    indexing,
     maps,
     sites,
+    structured,
     views,
+    while_loops,
 )
 from cancho_gpu.arrays.autodiff.passes import Path
 from cancho_gpu.arrays.autodiff.rules import Linear, or_zeros

@@ -112,6 +112,8 @@ def _view_backward(visit: Visit, cotangents: Linear) -> Linear:
     node, (cotangent,) = visit.node, cotangents
     assert cotangent
     x, *fill = node.operands
+    if node.preconditions:  # a call must check them even if nothing but the gradient is left
+        cotangent = make("reshape", cotangent, shape=node.shape, preconditions=node.preconditions)
     g = named(cotangent)
     found: list[Node | None] = [None] * len(node.operands)
     if visit.varies[0] and 0 not in (*x.shape, *node.shape):

@@ -163,7 +163,7 @@ def while_loop(
     most: int | None = None,
 ) -> Any:
     """Repeats `body` while `condition` holds. With `most`, it takes just so many turns, and the
-    spare ones change nothing: then it has a gradient, and the host reads no condition"""
+    spare ones change nothing: then the host reads no condition"""
     state = trees.tree_map(_array_or_none, state)
 
     def iterate(before: Any) -> Any:

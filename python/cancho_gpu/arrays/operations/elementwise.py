@@ -19,6 +19,7 @@ from cancho_gpu.arrays.array import (
     with_common_dtype,
 )
 from cancho_gpu.arrays.custom_call import call, library
+from cancho_gpu.arrays.derivatives import elementwise_derivative, stop_gradient
 from cancho_gpu.arrays.graph import make
 from cancho_gpu.arrays.lengths import volume
 from cancho_gpu.diagnostics import Refusal
@@ -142,16 +143,32 @@ def _min_or_max(function: str, direction: str, on_bool: str, a: Operand, b: Oper
     return map_op(on_bool if _type(a) is BOOL else function, a, b)
 
 
+def _share(g: Array, a: Operand, b: Operand, direction: str) -> Array:
+    """What goes to `a` of g: none if it loses to b in `direction`, and half at a tie."""
+    return select(compare(a, b, direction), 0, select(compare(a, b, "EQ"), g * 0.5, g))
+
+
+@elementwise_derivative(
+    lambda g, y, a, b: _share(g, a, b, "LT"), lambda g, y, a, b: _share(g, b, a, "LT")
+)
 def maximum(a: Operand, b: Operand) -> Array:
     """The greater of two, or NaN if either is"""
     return _min_or_max("max", "GT", "or", a, b)
 
 
+@elementwise_derivative(
+    lambda g, y, a, b: _share(g, a, b, "GT"), lambda g, y, a, b: _share(g, b, a, "GT")
+)
 def minimum(a: Operand, b: Operand) -> Array:
     """The lesser of two, or NaN if either is"""
     return _min_or_max("min", "LT", "and", a, b)
 
 
+@elementwise_derivative(
+    lambda g, y, low, x, high: select((low > x) & (low <= high), g, 0),
+    lambda g, y, low, x, high: select((x >= low) & (x <= high), g, 0),
+    lambda g, y, low, x, high: select((high < x) | (high < low), g, 0),
+)
 def clamp(low: Operand, x: Operand, high: Operand) -> Array:
     """Limits x to a range: `minimum(maximum(x, low), high)`"""
     return minimum(maximum(x, low), high)
@@ -203,6 +220,7 @@ def _float_floor_divide(a: Array, b: Array) -> Array:
 
 
 @in_wide_floats
+@elementwise_derivative(lambda g, *_: g, lambda g, y, a, b: g * round_nearest_even((y - a) / b))
 def _float_remainder(a: Array, b: Array) -> Array:
     a, b = broadcast_together(a, b)
     flat = (make("reshape", x._node, shape=(volume(x._node.shape),)) for x in (a, b))
@@ -223,7 +241,7 @@ def _with_sign(magnitude: Array, of: Array) -> Array:
 
 def sign(x: Operand) -> Array:
     """The sign, as 1 or -1; zeros and NaN stay"""
-    x = as_array(x)
+    x = stop_gradient(as_array(x))
     return select(x > 0, 1, x if _type(x).kind == "uint" else select(x < 0, -1, x))
 
 
@@ -251,6 +269,7 @@ def tan(x: Array) -> Array:
 
 
 @in_wide_floats
+@elementwise_derivative(lambda g, y, x: g / (y * y * 3))
 def cbrt(x: Array) -> Array:
     """∛x"""
     root = exponential(log(magnitude := abs(x)) / 3)
@@ -258,7 +277,16 @@ def cbrt(x: Array) -> Array:
     return select(is_finite(x) & (x != 0), _with_sign(root, x), x)
 
 
+def _over_squares(top: Array, y: Array, x: Array) -> Array:
+    """top / (x² + y²), or 0 at the origin. Neither square overflows."""
+    scale = stop_gradient(maximum(abs(x), abs(y)))
+    return select(scale == 0, 0, top / scale / ((x / scale) ** 2 + (y / scale) ** 2) / scale)
+
+
 @in_wide_floats
+@elementwise_derivative(
+    lambda g, _, y, x: g * _over_squares(x, y, x), lambda g, _, y, x: g * _over_squares(-y, y, x)
+)
 def atan2(y: Array, x: Array) -> Array:
     """The angle of the point (x, y)"""
     high, low = maximum(abs(x), abs(y)), minimum(abs(x), abs(y))
