@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from cancho_gpu.program import Kernel, Program, load, parse
     from cancho_gpu.runtime.devices.registry import devices
     from cancho_gpu.runtime.tensors.tensor import Tensor, asarray
+    from cancho_gpu.scalar.operation import vectorize
     from cancho_gpu.text.replies import Delta
     from cancho_gpu.torch_ops import torch_op
 
@@ -49,6 +50,7 @@ __all__ = [
     "random",
     "stop_gradient",
     "torch_op",
+    "vectorize",
     "value_and_grad",
     "vjp",
 ]
@@ -64,6 +66,7 @@ _MODULES = {
     "Refusal": "diagnostics",
     "devices": "runtime.devices.registry",
     "torch_op": "torch_ops",
+    "vectorize": "scalar.operation",
     **dict.fromkeys(("grad", "jvp", "value_and_grad", "vjp"), "arrays.autodiff.transforms"),
     **dict.fromkeys(("custom_vjp", "stop_gradient"), "arrays.derivatives"),
     **dict.fromkeys(("Tensor", "asarray"), "runtime.tensors.tensor"),

@@ -111,6 +111,10 @@ def switch(
     bodies, captured = _traced(branches, [])
     if _is_in_reduction([index, *captured]):  # whose body holds only elementwise work
         return selected(index, [body(*captured) for body in bodies])
+    # A branch that is not taken must not raise.
+    speculates &= not any(
+        "faults" in node.attrs for body in bodies for node in with_inner_nodes(body.results)
+    )
     return _results(make("switch", index, *captured, bodies=bodies, speculates=speculates))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from cancho_gpu.arrays.compile.stages import Stages
 from cancho_gpu.arrays.compile.windows import stored_as
 from cancho_gpu.arrays.executable import BufferAssignment
+from cancho_gpu.arrays.faults import RECORD
 from cancho_gpu.arrays.lengths import in_sizes
 from cancho_gpu.arrays.tracing import Graph
 from cancho_gpu.diagnostics import Refusal, Source, Span, suggestion
@@ -46,6 +47,8 @@ def add_program(
         TensorParam(name, mode, stored_as(node.dtype), tuple(map(renamed, node.shape)), nowhere)
         for name, mode, node in named
     ]
+    if buffers.faults:
+        tensors.append(TensorParam("fault", "inout", *RECORD, nowhere))
     preconditions = [Precondition(text, renamed(slack)) for text, slack in graph.preconditions]
     for size, limit in limits.items():
         own = parameters[size]

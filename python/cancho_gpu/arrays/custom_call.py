@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from cancho_gpu.arrays.faults import RECORD, FaultTable
 from cancho_gpu.arrays.graph import Node, ValueType, make, rule
 from cancho_gpu.arrays.kernel_files import Constants, Linkage, entry_of
 from cancho_gpu.arrays.lengths import shown, times
@@ -75,10 +76,12 @@ def call(
     constants: Constants = (),
     given: Mapping[str, Index | float] = {},
     linkage: Linkage | None = None,
+    faults: FaultTable | None = None,
 ) -> list[Node]:
     """The arrays that the kernel writes. Run-time sizes that are not `given` are the operands'."""
     # The attribute is left out if it says nothing, so that older releases can load the program.
     optional: dict[str, Any] = {"linkage": linkage} if linkage and any(linkage) else {}
+    optional |= {"faults": faults} if faults else {}
     function = entry_of(text, tuple(constants), TARGETS["cpu"], optional.get("linkage", ()))
     names = [value.name for value in function.dyn]
     refuse_unknown(given, names)
@@ -114,6 +117,7 @@ def _call(
     constants: Constants,
     words: Sequence[Index | float],
     linkage: Sequence[Any] = (),
+    faults: Sequence[Any] = (),
 ) -> list[ValueType]:
     function = entry_of(text, tuple(constants), TARGETS["cpu"], linkage)
     sizes = _sizes(function, words)
@@ -125,6 +129,8 @@ def _call(
             raise Refusal("shape", message)
     if not (types := [ValueType(t.dtype, shapes[t]) for t in function.tensors if t.is_written]):
         raise Refusal("usage", "the kernel writes nothing")
+    if faults and (types[-1] != RECORD or not FaultTable.of(faults).sites):
+        raise Refusal("usage", "the kernel has no record of a fault")
     return types
 
 

@@ -13,7 +13,15 @@ from cancho_gpu import _native
 from cancho_gpu.arrays import trees
 from cancho_gpu.arrays.compile.memory import shared_buffers, size_in_bytes
 from cancho_gpu.arrays.compile.stages import Stages
-from cancho_gpu.arrays.compile.steps import Branches, Materialized, Stage, Step, stages_in
+from cancho_gpu.arrays.compile.steps import (
+    FAULT_RECORD,
+    Branches,
+    Materialized,
+    Stage,
+    Step,
+    stages_in,
+)
+from cancho_gpu.arrays.faults import RECORD, RECORD_WORDS
 from cancho_gpu.arrays.graph import Node
 from cancho_gpu.arrays.lengths import in_sizes
 from cancho_gpu.arrays.tracing import Graph
@@ -26,7 +34,7 @@ from cancho_gpu.launches import row_reader
 from cancho_gpu.runtime.arguments import ArraySpec, CallArray
 from cancho_gpu.runtime.calls.array_specs import describe
 from cancho_gpu.runtime.calls.dispatch import Buffers, Values, dispatch
-from cancho_gpu.runtime.devices.device import Device, DeviceArray
+from cancho_gpu.runtime.devices.device import Device, DeviceArray, as_bytes
 from cancho_gpu.runtime.plans import (
     CompiledPlan,
     ForeignStream,
@@ -51,6 +59,9 @@ class BufferAssignment:
         self._device = device
         self.constants: dict[object, DeviceArray] = {}
         fresh = [array for array in stages.results if array.op != "input"]
+        # What the kernels may raise, by tag. If anything, their record follows the results.
+        self.faults = {x.faults.tag: x.faults for x in stages_in(stages.steps) if x.faults}
+        fresh.append(FAULT_RECORD)
         self._results = {array: len(graph.arguments) + n for n, array in enumerate(fresh)}
         # The caller's array that holds each result, and the donated arguments that are changed.
         self.result_positions = [*map(self._position, stages.results)]
@@ -60,7 +71,7 @@ class BufferAssignment:
         }
         self.temporaries: dict[Materialized, _native.Buffer] = {}
         self._needed_bytes: dict[_native.Buffer, set[Index]] = {}  # by the arrays that share it
-        for arrays in shared_buffers(stages.steps, stages.results):
+        for arrays in shared_buffers(stages.steps, fresh):
             buffer = device.native.allocate(0)
             self._needed_bytes[buffer] = set(map(size_in_bytes, arrays))
             self.temporaries |= dict.fromkeys(arrays, buffer)
@@ -157,7 +168,8 @@ class Executable:
         (self._plan,) = compile_plans(device, math, [apply_tuning(spec, device, math)], deadline)
         self._recording = Recording(self._plan)
         self._has_weights = bool(self._buffers.constants)
-        self._can_enqueue = not spec.reads_flags
+        self._can_enqueue = not (spec.reads_flags or self._buffers.faults)
+        self._record = device.native.allocate(8 * RECORD_WORDS) if self._buffers.faults else None
         results = trees.leaves(graph.results)
         self._axes = [x.axes for x in results]
         self._fresh = [
@@ -180,6 +192,16 @@ class Executable:
         """Times each launch of a call with these arrays."""
         values, every = self._checked_call(arrays, specs_of(self._graph, arrays))
 
+        if self._record:
+            every.append(
+                CallArray(
+                    "fault",
+                    np.zeros(RECORD_WORDS, np.int64),
+                    RECORD.dtype,
+                    (RECORD_WORDS,),
+                    is_written=True,
+                )
+            )
         sizes = self._plan.spec.sizes_in(values)
         parts: dict[int, CompiledPlan] = {}  # by their first launches
 
@@ -221,8 +243,15 @@ class Executable:
 
     def _run(self, values: Values, buffers: Buffers) -> Iterator[None]:
         with self._lock:
-            self._buffers.grow(dict(zip(self._graph.sizes, values, strict=True)))
-            yield from self._recording.run_with_pauses(values, buffers)
+            self._buffers.grow(sizes := dict(zip(self._graph.sizes, values, strict=True)))
+            if not self._record:
+                yield from self._recording.run_with_pauses(values, buffers)
+                return
+            self._record.write(0, as_bytes(record := np.zeros(RECORD_WORDS, np.int64)))
+            yield from self._recording.run_with_pauses(values, [*buffers, self._record])
+            self._record.read(0, as_bytes(record))
+        if tag := int(record[0]):
+            raise self._buffers.faults[tag].exception(record, sizes)
 
     def _enqueue(self, values: Values, buffers: Buffers, stream: ForeignStream) -> None:
         needed = self._buffers.bytes_at(dict(zip(self._graph.sizes, values, strict=True)))

@@ -9,12 +9,21 @@ from dataclasses import replace
 from cancho_gpu.arrays.compile.coalescing import coalesced
 from cancho_gpu.arrays.compile.inlining import inlined
 from cancho_gpu.arrays.compile.kernel import Fused, fuse
-from cancho_gpu.arrays.compile.steps import Branches, Materialized, Repeat, Stage, Step
+from cancho_gpu.arrays.compile.steps import (
+    FAULT_RECORD,
+    Branches,
+    Materialized,
+    Repeat,
+    Stage,
+    Step,
+)
 from cancho_gpu.arrays.compile.tiling import NeedsMaterializing
+from cancho_gpu.arrays.faults import STOP_AT_FAULT, FaultTable
 from cancho_gpu.arrays.graph import Node, loop_operands, make, topological_order, zeros
 from cancho_gpu.arrays.kernel_files import Linkage, entry_of
 from cancho_gpu.ir.packed_array import Packed
 from cancho_gpu.ir.targets import TARGETS, Target
+from cancho_gpu.ir.tile import TensorParam
 from cancho_gpu.ir.tile_plan import Entry
 from cancho_gpu.launches import filled_tensors
 
@@ -113,7 +122,7 @@ class Stages:
 
     def _for_call(self, call: Node) -> list[Node]:
         function, operands, needed = self._function(call), iter(call.operands), []
-        written, filled = [t for t in function.tensors if t.is_written], filled_tensors(function)
+        written, filled = [t for t in function.tensors if t.is_written], self._filled(call)
         for tensor in function.tensors:
             if not tensor.is_written:
                 needed.append(_unshaped(next(operands)))
@@ -122,6 +131,11 @@ class Stages:
                 needed.append(_copy(next(operands) if tensor.is_given else zeros(kind), call.loops))
                 self._moved[needed[-1]] = Materialized((call, which), kind)
         return needed
+
+    def _filled(self, call: Node) -> Collection[TensorParam]:
+        """The tensors that need no clearing. A call that may fault fills its results, or raises."""
+        function = self._function(call)
+        return function.tensors if "faults" in call.attrs else filled_tensors(function)
 
     def _function(self, call: Node) -> Entry:
         attrs = call.attrs
@@ -213,7 +227,11 @@ class Stages:
                 step = Branches([*map(self._array_of, each.operands[: len(arms)])], arms)
             else:
                 flag = self._array_of(loop_operands(each.operands)[1][0])
-                step = Repeat(each.attrs.get("count", flag), regions.pop(each.attrs["loop"]))
+                body = regions.pop(each.attrs["loop"])
+                if "count" not in each.attrs and any("faults" in x.attrs for x in self._order):
+                    stop = entry_of(STOP_AT_FAULT, (), self._target)
+                    body.append(Stage(STOP_AT_FAULT, (), stop, [FAULT_RECORD, flag], (), ()))
+                step = Repeat(each.attrs.get("count", flag), body)
             region = _region(each.results[0] if isinstance(each, Fused) else each)
             regions.setdefault(region, []).append(step)
         return regions[-1]
@@ -237,10 +255,12 @@ class Stages:
                 arrays.append(next(operands))
         attrs = call.attrs
         linkage = Linkage(*attrs.get("linkage", ()))
-        filled = {tensor for tensor in filled_tensors(function) if not tensor.is_given}
+        filled = {tensor for tensor in self._filled(call) if not tensor.is_given}
         overwritten = [a for t, a in zip(function.tensors, arrays, strict=True) if t in filled]
         text, constants, words = attrs["text"], attrs["constants"], attrs["words"]
-        return Stage(text, constants, function, arrays, words, overwritten, linkage)
+        if faults := attrs.get("faults") and FaultTable.of(attrs["faults"]):
+            arrays[-1] = FAULT_RECORD
+        return Stage(text, constants, function, arrays, words, overwritten, linkage, faults=faults)
 
 
 def _region(node: Node) -> int:

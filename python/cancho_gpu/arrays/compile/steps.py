@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from cancho_gpu.arrays.faults import RECORD, FaultTable
 from cancho_gpu.arrays.graph import Node, ValueType
 from cancho_gpu.arrays.kernel_files import Constants, Linkage
 from cancho_gpu.ir.index import Index
@@ -23,6 +24,9 @@ class Materialized:
         return self.key.op if isinstance(self.key, Node) else "call"
 
 
+FAULT_RECORD = Materialized("fault", RECORD)
+
+
 @dataclass(frozen=True, eq=False)
 class Stage:
     """One kernel of the program, and the arrays that are its tensors."""
@@ -35,6 +39,7 @@ class Stage:
     overwritten: Collection[Materialized]  # the arrays whose earlier contents do not matter
     linkage: Linkage = Linkage()  # noqa: RUF009 - it is a tuple
     is_copy: bool = False  # of its first array's bytes to its second
+    faults: FaultTable | None = None  # what it may write to `FAULT_RECORD`
 
     @property
     def read(self) -> set[Materialized]:

@@ -1,0 +1,1 @@
+"""`cg.vectorize`: a compiler from Python functions of numbers to `.chx`."""

@@ -1,0 +1,254 @@
+"""Python's operators, attributes and truth, for every kind of value."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import inspect
+import operator
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from cancho_gpu.diagnostics import Refusal, suggestion
+from cancho_gpu.scalar import library
+from cancho_gpu.scalar.arithmetic import is_bool, is_float
+from cancho_gpu.scalar.calls import Calls
+from cancho_gpu.scalar.containers import MAX_ITEMS, ChosenList
+from cancho_gpu.scalar.raising import CaughtException, NewException
+from cancho_gpu.scalar.registers import LaneRegister, Mask
+from cancho_gpu.scalar.values import (
+    EnumMember,
+    Iteration,
+    LocalList,
+    MethodValue,
+    Mismatch,
+    TableView,
+    Value,
+    described,
+    is_number,
+    leaves_of,
+    unsupported,
+)
+
+
+class _BinaryOperator(NamedTuple):
+    name: str  # in the module `operator`, and so of its special method
+    function: str  # of the language
+    checked: Callable[..., Any] | None = None  # the library's, which raises as Python does
+
+
+_BINARY: dict[type, _BinaryOperator] = {
+    ast.Add: _BinaryOperator("add", "add"),
+    ast.Sub: _BinaryOperator("sub", "sub"),
+    ast.Mult: _BinaryOperator("mul", "mul"),
+    ast.MatMult: _BinaryOperator("matmul", ""),
+    ast.Div: _BinaryOperator("truediv", "divide", library.divide),
+    ast.FloorDiv: _BinaryOperator("floordiv", "div", library.floor_divide),
+    ast.Mod: _BinaryOperator("mod", "mod", library.modulo),
+    ast.Pow: _BinaryOperator("pow", "pow", library.power),
+    ast.LShift: _BinaryOperator("lshift", "shl", library.shift_left),
+    ast.RShift: _BinaryOperator("rshift", "shr", library.shift_right),
+    ast.BitAnd: _BinaryOperator("and", "and"),
+    ast.BitOr: _BinaryOperator("or", "or"),
+    ast.BitXor: _BinaryOperator("xor", "xor"),
+}
+_ON_BITS = ("shl", "shr", "and", "or", "xor")
+_UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
+_REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq"}
+
+
+@dataclass(frozen=True)
+class ListMethod:
+    name: str
+
+
+def is_constant(value: Value) -> bool:
+    return all(type(x) in (bool, int, float, str, type(None)) for x in leaves_of(value))
+
+
+class Operators(Calls):
+    @abstractmethod
+    def call(self, function: Value, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+        """Translates a call of any value."""
+
+    def run(self, function: Callable[..., Any], *args: Value) -> Value:
+        return self.call(self.lift(function), args, {})
+
+    def folded(self, function: Callable[..., Any], *args: Value, **keywords: Value) -> Value:
+        """Calls a pure function on constants now. What it raises is raised at run time."""
+        try:
+            return self.lift(function(*args, **keywords))
+        except (ArithmeticError, ValueError) as error:
+            self.throw(NewException(type(error), (str(error),)))
+        except TypeError as error:
+            raise Refusal("type", str(error)) from None
+
+    def _special(self, x: Value, name: str) -> Value:
+        """The special method that the class of a `NamedTuple` or an `Enum` defines, if any."""
+        kind = x.kind if isinstance(x, EnumMember) else type(x) if isinstance(x, tuple) else None
+        method = getattr(kind, f"__{name}__", None)
+        is_own = isinstance(method, FunctionType) and method.__module__ != "enum"
+        return self.lift(method) if is_own else None
+
+    def binary(self, op: ast.operator, a: Value, b: Value) -> Value:
+        name, function, checked = _BINARY[type(op)]
+        if method := self._special(a, name):
+            return self.call(method, [a, b], {})
+        if method := self._special(b, f"r{name}"):
+            return self.call(method, [b, a], {})
+        if name in ("add", "mul") and any(isinstance(x, tuple | LocalList) for x in (a, b)):
+            return self._concatenated(name, a, b)
+        if not function:
+            raise unsupported("`@`", "write the sum of the products")
+        require = self.whole if function in _ON_BITS else self.number
+        if not (isinstance(a, str) and is_constant(b)):
+            a, b = require(a, "an operand"), require(b, "an operand")
+        if is_constant((a, b)):
+            return self.folded(getattr(operator, f"__{name}__"), a, b)
+        if checked and (function == "pow" or not self.is_in_library):
+            return self.run(checked, a, b)
+        if function == "divide" and not is_float(b):
+            a = self.as_float(a)
+        return self.apply(function, a, b)
+
+    def _concatenated(self, name: str, a: Value, b: Value) -> Value:
+        if name == "add":
+            items = (*self.items(a), *self.items(b))
+        else:
+            a, b = (a, b) if isinstance(a, tuple | LocalList) else (b, a)
+            items = self.items(a) * min(self.fixed(b, "a list's length"), MAX_ITEMS + 1)
+        if any(isinstance(x, LocalList) and x.dtype for x in (a, b)):
+            raise unsupported("arithmetic on a whole array", "loop over its items")
+        made = self.new_list(items)
+        return items if isinstance(a, tuple) else made
+
+    def unary(self, op: ast.unaryop, x: Value) -> Value:
+        if isinstance(op, ast.Not):
+            return self.negated(self.test(x))
+        name = _UNARY[type(op)]
+        if method := self._special(x, name):
+            return self.call(method, [x], {})
+        x = (self.whole if name == "invert" else self.number)(x, "an operand")
+        if not isinstance(x, LaneRegister):
+            return getattr(operator, name)(x)
+        return self.apply({"neg": "neg", "pos": "copy", "invert": "not"}[name], x)
+
+    def test(self, x: Value) -> Mask:
+        """A value's truth."""
+        if method := self._special(x, "bool"):
+            return self.test(self.call(method, [x], {}))
+        if isinstance(x, EnumMember):
+            return self.test(self.value_of(x)) if issubclass(x.kind, int | enum.Flag) else True
+        if isinstance(x, LocalList | ChosenList | Iteration):
+            return self.truth(self.iteration(x).length)
+        if isinstance(x, TableView):
+            raise unsupported("the truth of an array", "test one of its elements, or its `len`")
+        return self.truth(x) if is_number(x) else bool(x)
+
+    def comparison(self, op: ast.cmpop, a: Value, b: Value) -> Mask:
+        match op:
+            case ast.Is() | ast.IsNot():
+                is_value = all(isinstance(x, EnumMember) for x in (a, b))
+                if is_number(a) and is_number(b):
+                    if not all(map(is_bool, (a, b))):
+                        raise unsupported("`is` between numbers", "use `==`")
+                    is_value = True
+                same = self.ordered("eq", a, b) if is_value else a is b
+                return same if isinstance(op, ast.Is) else self.negated(same)
+            case ast.In() | ast.NotIn():
+                found = self.test(self.run(library.contains, b, a))
+                return found if isinstance(op, ast.In) else self.negated(found)
+            case ast.NotEq():
+                return self.negated(self.ordered("eq", a, b))
+        names = {ast.Eq: "eq", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+        return self.ordered(names[type(op)], a, b)
+
+    def ordered(self, name: str, a: Value, b: Value) -> Mask:
+        """The comparison `eq`, `lt`, `le`, `gt` or `ge`."""
+        if method := self._special(a, name):
+            return self.test(self.call(method, [a, b], {}))
+        if method := self._special(b, _REFLECTED[name]):
+            return self.test(self.call(method, [b, a], {}))
+        if is_constant((a, b)):
+            return bool(self.folded(getattr(operator, name), a, b))
+        if any(
+            all(isinstance(x, kind) for x in (a, b)) for kind in (tuple, LocalList | ChosenList)
+        ):
+            left, right = self.items(a), self.items(b)
+            result: Mask = getattr(operator, name)(len(left), len(right))
+            for x, y in reversed(list(zip(left, right, strict=False))):
+                decided = name != "eq" and self.ordered(name, x, y)
+                result = self.select(self.ordered("eq", x, y), result, decided)
+            return result
+        if name == "eq":
+            if isinstance(a, EnumMember) and isinstance(b, EnumMember) and a.kind is b.kind:
+                return self.equal(a.code, b.code)
+            kinds = (x.kind if isinstance(x, EnumMember) else type(x) for x in (a, b))
+            if TableView not in map(type, (a, b)):
+                if not all(issubclass(kind, int | float | LaneRegister) for kind in kinds):
+                    return a is b
+        a, b = self.number(a, "what is compared"), self.number(b, "what is compared")
+        return self.ordered(name, a, b) if is_constant((a, b)) else self.compare(name, a, b)
+
+    def look_up(
+        self, pairs: Sequence[tuple[Value, Value]], key: Value, error: NewException
+    ) -> Value:
+        """The value that goes with a key, or else raises."""
+        options = [(self.ordered("eq", key, known), value) for known, value in pairs]
+        is_known = self.either(*(mask for mask, _ in options))
+        self.branch(is_known, lambda: None, functools.partial(self.throw, error))
+        return self.among(options)
+
+    def attribute(self, x: Value, name: str) -> Value:
+        match x:
+            case tuple() if name in getattr(x, "_fields", ()):
+                return x[type(x)._fields.index(name)]  # type: ignore[attr-defined]
+            case tuple() if name == "_replace":
+                return MethodValue(ListMethod(name), x)
+            case LocalList() | ChosenList() if name in ("append", "extend", "pop", "copy"):
+                return MethodValue(ListMethod(name), x)
+            case EnumMember() if name == "value":
+                return self.value_of(x)
+            case TableView(source=source, axis=axis) if name in ("shape", "ndim", "size"):
+                shape = tuple(source.shape[axis:])
+                size = functools.reduce(lambda a, b: self.affine(0, a, b), shape)
+                return {"shape": shape, "ndim": len(shape), "size": size}[name]
+            case CaughtException() | NewException() if name == "args":
+                args = x.args if isinstance(x, NewException) else self.args_of(x)
+                for each in leaves_of(args):
+                    if isinstance(each, Mismatch):
+                        raise unsupported(
+                            "these `args`", "raise it with the same numbers each time"
+                        )
+                return args
+            case tuple() | EnumMember():
+                return self._class_attribute(x, name)
+        if is_number(x) and name in ("real", "imag"):
+            return x if name == "real" else 0.0 if is_float(x) else 0
+        if is_number(x) and name in library.NUMBER_METHODS:
+            method = getattr(type(x), name, None) or self.lift(library.NUMBER_METHODS[name])
+            return MethodValue(method, x)
+        if is_number(x) or type(x) in _OWN:
+            raise unsupported(f"`.{name}` of {described(x)}", "write it out with a loop or `math`")
+        try:
+            return self.lift(getattr(x, name))
+        except AttributeError as error:
+            raise Refusal("unbound", str(error), notes=suggestion(name, dir(x))) from None
+
+    def _class_attribute(self, x: Value, name: str) -> Value:
+        kind = x.kind if isinstance(x, EnumMember) else type(x)
+        found = inspect.getattr_static(kind, name, None)
+        if isinstance(found, FunctionType):
+            return MethodValue(self.lift(found), x)
+        if isinstance(found, property):
+            return self.call(self.lift(found.fget), [x], {})
+        if isinstance(x, EnumMember) and all(hasattr(member, name) for member in kind):
+            return self.of_member(x, name)
+        return self.attribute(kind, name)
+
+
+_OWN = (LocalList, ChosenList, TableView, Iteration, CaughtException, NewException)
