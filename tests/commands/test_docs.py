@@ -52,7 +52,8 @@ def run_examples(page, examples, folder):
     (folder / "examples").symlink_to(examples)
     for language, text in blocks(page):
         if language == "python":
-            subprocess.run([sys.executable, "-c", text], cwd=folder, check=True)
+            (folder / "example.py").write_text(text)  # `cg.vectorize` reads a function's source
+            subprocess.run([sys.executable, "example.py"], cwd=folder, check=True)
         elif language == "console":
             run_transcript(text, folder)
         elif named := re.match(r"// (\S+\.chx)\n", text):

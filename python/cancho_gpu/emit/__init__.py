@@ -26,6 +26,7 @@ from cancho_gpu.ir.verify import verify
 from cancho_gpu.lower.debugging import without_debugging
 from cancho_gpu.lower.layouts import Interleaved
 from cancho_gpu.lower.simd import ISAS, Isa, lower_simd
+from cancho_gpu.lower.simd.isa import with_fitting_vectors
 from cancho_gpu.lower.simt import lower_simt
 from cancho_gpu.lower.softfloat.doubles import emulate_f64
 from cancho_gpu.lower.strict import in_fixed_order, make_reproducible, strict_library
@@ -72,7 +73,7 @@ def lower(
     if target.language == "wgsl":
         routine = lower_for_adapter(function, profile or AdapterProfile(), library)
     elif target.language == "c":
-        chosen, reuses = isa or _baseline_isa(), isa is not None
+        chosen, reuses = _isa_for(function, isa, weights), isa is not None
         routine = lower_simd(function, chosen, math, weights or {}, reuses=reuses, library=library)
     else:
         routine = lower_simt(function, math, library)
@@ -98,7 +99,8 @@ def emit(
     if language == "wgsl":
         return emit_wgsl(function, AdapterProfile())
     routine = lower(function, math, isa=isa, weights=weights, debugs=debugs)
-    dialect = _c_dialect(isa or _baseline_isa()) if language == "c" else _GPU_DIALECTS[language]()
+    is_c = language == "c"
+    dialect = _c_dialect(_isa_for(function, isa, weights)) if is_c else _GPU_DIALECTS[language]()
     source, entry = print_routine(routine, dialect)
     shared_bytes = dialect.dynamic_shared_bytes(routine)
     maps = tuple((routine.tensors.index(each.tensor), each.box) for each in routine.tensor_maps)
@@ -126,6 +128,12 @@ def without_machine_code(source: str, language: str) -> str:
 
 def _c_dialect(isa: Isa) -> Dialect:
     return (WasmC if "simd128" in isa.features else C)(isa.lanes)
+
+
+def _isa_for(function: Function, isa: Isa | None, weights: Mapping[str, object] | None) -> Isa:
+    """The instruction set to write for. Weights are laid out for the machine's own."""
+    isa = isa or _baseline_isa()
+    return isa if any((weights or {}).values()) else with_fitting_vectors(isa, function)
 
 
 def _baseline_isa() -> Isa:

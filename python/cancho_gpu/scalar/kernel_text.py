@@ -31,8 +31,9 @@ _FORMS = {
     "wrap": "wrap({dtype}, {0})",
     "bitcast": "bitcast({dtype}, {0})",
     "inside": "iota(i32[w], 0) < n - at",
-    "load": "load {place}[at ; w] else 0",
-    "load_one": "where(full(bool[w], 1), load {place}, load {place})",
+    # A bare load would be repeated in each turn of a loop that uses it.
+    "load": "where(full(bool[w], 1), load {place}[at ; w] else 0, zeros {dtype}[w])",
+    "load_one": "where(full(bool[w], 1), load {place}, zeros {dtype}[w])",
     "gather": "load {place}[{0} ; w] else 0",
 }
 

@@ -20,6 +20,7 @@ from cancho_gpu.scalar.registers import (
     LaneInstruction,
     MaskedLoop,
     Operand,
+    assigned,
     walk,
     zero,
 )
@@ -41,7 +42,6 @@ class ScalarKernel:
         stack = CallStack(RegisterLiveness(code, results), out.stack_pointer, is_long)
         self._code = stack.without_calls(code)
         self._slots, self._frames = stack.slots, out.limits.depth + 1
-        self._has_loop = any(isinstance(each, MaskedLoop) for each in walk(self._code))
         frame_bytes = sum(dtype.size * count for dtype, count in self._slots.items())
         stack_bytes = max(frame_bytes * self._frames * _STACK_LANES, 1)
         self._most_strips = min(max(_STACK_BYTES // stack_bytes, 8), _GPU_STRIPS)
@@ -74,7 +74,9 @@ class ScalarKernel:
 
     def _schedules(self, name: str, has_strips: bool) -> list[str]:
         """Lanes in a loop wait for the slowest, so there are few: a warp, or some vectors."""
-        cpu, gpu = (16, 32) if self._has_loop else (256, 256)
+        loops = [each for each in walk(self._code) if isinstance(each, MaskedLoop)]
+        is_wide = any(x.dtype.size == 8 and x not in self._out.words for x in assigned([*loops]))
+        cpu, gpu = (8 if is_wide else 16, 32) if loops else (256, 256)
         lines = []
         for target, lanes, strips in ("cpu", cpu, _CPU_STRIPS), ("nvidia-ada", gpu, _GPU_STRIPS):
             keys = [f"w {_STACK_LANES if self._slots else lanes}"]

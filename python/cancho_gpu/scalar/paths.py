@@ -66,6 +66,8 @@ class Paths(LaneArithmetic):
 
     def send(self, kind: ExitKind, path: LanePath) -> None:
         if path.mask is not False and kind in self.exits:
+            if kind is not ExitKind.RETURN:
+                path.state.pop(RESULT, None)
             self.exits[kind].append(path)
 
     def leave(self, kind: ExitKind) -> NoReturn:

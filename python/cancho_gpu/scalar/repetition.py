@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from cancho_gpu.scalar.registers import (
     ProcedureCall,
     as_operand,
 )
-from cancho_gpu.scalar.values import Value, map_leaves, serials
+from cancho_gpu.scalar.values import Number, Value, map_leaves, serials
 
 # More than any loop of our own library takes: a float's remainder needs one for each exponent.
 _LIBRARY_TURNS = 4096
@@ -47,6 +48,7 @@ class Repetition(Raising):
         self.turns = LaneRegister(I32, is_global=True)
         self.stack_pointer = LaneRegister(I32, is_uniform=True, is_global=True)
         self._recursions: dict[Hashable, _Recursion] = {}
+        self._loops = 0  # around what is being translated
 
     def _count_turn(self) -> None:
         self.assign(self.turns, "add", self.turns, self.emit(I32, "cast", as_operand(self.mask)))
@@ -61,10 +63,20 @@ class Repetition(Raising):
         self.abort(self.both(mask, is_spent), RuntimeError, message)
         return self.negated(is_spent)
 
-    def repeat(self, turn: Callable[[], None], *, is_counted: bool) -> None:
-        """Translates `turn` again and again, until every lane has left it."""
+    def can_take(self, count: Number) -> bool:
+        """Whether a loop of so many turns, here, is sure to end and so need not count them."""
+        is_outermost = not self._loops and not self._recursions
+        return is_outermost and isinstance(count, int) and 0 < count <= self.limits.turns
+
+    def repeat(self, turn: Callable[[], None], *, is_counted: bool, most: int = 0) -> None:
+        """Translates `turn` again and again, until every lane has left it or had `most` turns.
+
+        The lanes that have left run on with values that nothing reads. What they had when they left
+        is kept in carries of its own, so that only what is used later costs a `where`.
+        """
         entry, span, serial = LanePath(self.mask, self.state), self.span, next(serials)
-        carries, alive = Carries(self, entry.state), LaneRegister(BOOL)
+        staying, leaving = Carries(self, entry.state), Carries(self, entry.state)
+        alive = LaneRegister(BOOL)
         # A loop around a recursive call has no bound of its own, so it tests at each turn.
         tests_each_turn = is_counted and bool(self._recursions)
 
@@ -76,31 +88,36 @@ class Repetition(Raising):
                 self.keep(self._abort_if_spent(self.mask))
             turn()
 
+        self._loops += 1
         while True:
-            head = LanePath(alive, carries.state)
             with self.block() as body, self.catching(*self.exits) as exits:
-                going = self.follow(head, counted_turn)
-                leaving = [path for paths in exits.values() for path in paths]
-                end = older_than(serial, self.merged([head, *going, *leaving]))
-                if carries.widen(end):
+                going = self.follow(LanePath(alive, staying.state), counted_turn)
+                gone = [LanePath(True, leaving.state), *itertools.chain(*exits.values())]
+                stayed = older_than(serial, going[0].state) if going else staying.state
+                kept = older_than(serial, self.merged(gone))
+                if staying.widen(stayed) | leaving.widen(kept):
                     continue
                 left = {kind: LaneRegister(BOOL) for kind, paths in exits.items() if paths}
                 masks = {alive: self.either(*(path.mask for path in going))}
                 for kind, mask in left.items():
                     masks[mask] = self.either(mask, *(path.mask for path in exits[kind]))
-                self.move(carries.moves(end) + [(x, as_operand(y)) for x, y in masks.items()])
+                flags = [(register, as_operand(mask)) for register, mask in masks.items()]
+                self.move(staying.moves(stayed) + leaving.moves(kept) + flags)
                 break
+        self._loops -= 1
 
-        self.move([(alive, as_operand(entry.mask)), *carries.moves(entry.state)])
-        self.move([(mask, as_operand(False)) for mask in left.values()])
-        bound = self.limits.turns + 1 if is_counted else _LIBRARY_TURNS
+        self.move(staying.moves(entry.state) + leaving.moves(entry.state))
+        self.move([(x, as_operand(x is alive and entry.mask)) for x in masks])
+        bound = most or (self.limits.turns + 1 if is_counted else _LIBRARY_TURNS)
         self.code.append(MaskedLoop(alive, bound, body))
         self.span = span
         is_within: Mask = True
         if is_counted and not tests_each_turn:
-            is_within = self._abort_if_spent(self.either(alive, *left.values()))
+            is_within = self._abort_if_spent(self.either(*masks))
         for kind, mask in left.items():
-            self.send(kind, LanePath(self.both(mask, is_within), dict(carries.state)))
+            self.send(kind, LanePath(self.both(mask, is_within), dict(leaving.state)))
+        if most and going:
+            self.send(ExitKind.DONE, LanePath(alive, dict(staying.state)))
 
     def call_recursive(
         self, key: Hashable, arguments: Value, run: Callable[[Value], Value]

@@ -154,13 +154,16 @@ class PythonTranslator(Expressions):
         # The counter is the same in every lane that still runs, so it needs no mask.
         counter = self.into(LaneRegister(self.integer, is_weak=True), "copy", 0)
 
+        most = length if self.can_take(length) else 0
+
         def turn() -> None:
             self._turn(functools.partial(body, self.apply("copy", counter)))
             self.into(counter, "add", counter, 1)
-            self.leave_unless(self.compare("lt", counter, length), ExitKind.DONE)
+            if not most:
+                self.leave_unless(self.compare("lt", counter, length), ExitKind.DONE)
 
         self.leave_unless(self.ordered("gt", length, 0), ExitKind.DONE)
-        self.repeat(turn, is_counted=True)
+        self.repeat(turn, is_counted=not most, most=most)
 
     # Exceptions
 

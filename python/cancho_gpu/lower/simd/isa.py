@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from cancho_gpu.ir import tile as ir
+from cancho_gpu.ir.packed import PackedType
 from cancho_gpu.lower.integer_dots import Instruction
 
 
@@ -71,6 +73,25 @@ ISAS = {
     )
 }
 SIMD128 = Isa("simd128", 4, 16, ("simd128",))  # WebAssembly's, which no processor runs itself
+
+
+def with_fitting_vectors(isa: Isa, function: ir.Function) -> Isa:
+    """The set of half as many lanes, for a kernel whose work is a `while` over 64-bit tiles.
+
+    A whole vector of those takes two registers, so GCC keeps it in memory and compares by lane.
+    """
+    ops = list(ir.walk(function.body))
+    is_wide = any(
+        any(isinstance(inner, ir.Break) for inner in op.body.ops)
+        and any(carry.dtype.size == 8 and carry.size > 1 for carry in op.carries)
+        for op in ops
+        if isinstance(op, ir.Loop)
+    )
+    has_products = any(isinstance(op, ir.MatMul) for op in ops)
+    is_packed = any(isinstance(tensor.dtype, PackedType) for tensor in function.tensors)
+    if not is_wide or has_products or is_packed or "avx2" not in isa.features:
+        return isa
+    return ISAS["avx2" if isa.lanes == 16 else "portable"]
 
 
 def best_isa(features: Collection[str]) -> Isa:
