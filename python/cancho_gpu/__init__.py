@@ -38,8 +38,8 @@ __all__ = [
     "asarray",
     "custom_vjp",
     "devices",
-    "grad",
     "fft",
+    "grad",
     "hlo",
     "jit",
     "jvp",
@@ -50,8 +50,8 @@ __all__ = [
     "random",
     "stop_gradient",
     "torch_op",
-    "vectorize",
     "value_and_grad",
+    "vectorize",
     "vjp",
 ]
 

@@ -82,7 +82,9 @@ def root(x):
 def test_a_fault_ends_a_programs_loop_and_is_that_of_the_first_turn():
     @cg.jit(x="n")
     def endless(x):
-        return hlo.while_loop(lambda x: cg.ops.sum(x, "n") != 1e9, lambda x: root(x * x) - root(x - 3), x)
+        return hlo.while_loop(
+            lambda x: cg.ops.sum(x, "n") != 1e9, lambda x: root(x * x) - root(x - 3), x
+        )
 
     @cg.jit(xs="t n")
     def scanned(xs):
@@ -114,4 +116,8 @@ def test_a_saved_program_raises_a_class_of_the_same_name_and_base():
     with pytest.raises(ArithmeticError) as caught:
         program(x)
     error = caught.value
-    assert (caught.typename, error.args, error.element) == ("TooBigError", (8, "1.00 is too big"), {"n": 1})
+    assert (caught.typename, error.args, error.element) == (
+        "TooBigError",
+        (8, "1.00 is too big"),
+        {"n": 1},
+    )

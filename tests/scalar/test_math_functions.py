@@ -10,7 +10,24 @@ from cancho_gpu.scalar.math_library import MATH
 
 pytestmark = pytest.mark.long
 
-EDGES = [0.0, -0.0, 1, -1, 0.5, 2, -3, 1000, 1e-20, -2.5, 1e20, 720, -720, math.inf, -math.inf, math.nan]
+EDGES = [
+    0.0,
+    -0.0,
+    1,
+    -1,
+    0.5,
+    2,
+    -3,
+    1000,
+    1e-20,
+    -2.5,
+    1e20,
+    720,
+    -720,
+    math.inf,
+    -math.inf,
+    math.nan,
+]
 OF_INTEGERS = [math.factorial, math.gcd, math.isqrt, math.lcm]
 OF_TWO = [
     *(math.atan2, math.copysign, math.fmod, math.hypot, math.isclose, math.log, math.pow),
@@ -51,7 +68,9 @@ def hold(functions, *arrays):
         # The three whose series take many steps; `lgamma` has an absolute error near its zeros.
         ulps = 64 if name in ("erfc", "gamma", "lgamma") else 8
         atol = ulps * limits.eps if name == "lgamma" else limits.tiny
-        np.testing.assert_allclose(values[known], rounded[known], ulps * limits.eps, atol, err_msg=f"{n} {name}")
+        np.testing.assert_allclose(
+            values[known], rounded[known], ulps * limits.eps, atol, err_msg=f"{n} {name}"
+        )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

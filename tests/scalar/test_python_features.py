@@ -167,7 +167,9 @@ def escape_time(x, y):
 @long
 def test_complex_numbers():
     x, y = RNG.uniform(-1, 1, (2, 50))
-    np.testing.assert_allclose(by_element(compiled(escape_time)(x, y)), in_python(escape_time, x, y))
+    np.testing.assert_allclose(
+        by_element(compiled(escape_time)(x, y)), in_python(escape_time, x, y)
+    )
 
 
 KEYS = np.int32([50, 20, 80, 10, 30, 70, 90, 25])

@@ -40,7 +40,10 @@ CASES = [
     ("return n + 2**70 * (n > 0) #", "fits no type"),
     ("return x is n #", "use `==`"),
     ("return 'a' + x #", "must be a number"),
-    ("def g(h, k):\n    return g(lambda: h(), k - 1) if k else h() #\nreturn g(lambda: x, n)", "same lists and functions"),
+    (
+        "def g(h, k):\n    return g(lambda: h(), k - 1) if k else h() #\nreturn g(lambda: x, n)",
+        "same lists and functions",
+    ),
     ("def g(y):\n    return str(y) #\nreturn g(x)", "in this call of `g`"),
 ]
 WHOLE_FUNCTIONS = [

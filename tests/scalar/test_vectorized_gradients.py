@@ -57,4 +57,7 @@ def test_what_has_no_derivative_is_refused_at_the_users_line():
         with pytest.raises(cg.Refusal) as caught:
             cg.jit(cg.grad(function), axes={"table": "i"} if x.shape else {}).record(x)
         print(caught.value)
-        assert (caught.value.file, caught.value.line) == (__file__, function.__code__.co_firstlineno + 1)
+        assert (caught.value.file, caught.value.line) == (
+            __file__,
+            function.__code__.co_firstlineno + 1,
+        )

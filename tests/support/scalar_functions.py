@@ -69,7 +69,12 @@ class FunctionWriter:
     """Writes one function of `a`, `b` and `x`, which gives a `Pair`, and may call `callees`."""
 
     def __init__(self, rng, name, callees, is_recursive):
-        self.rng, self.name, self.callees, self.is_recursive = rng, name, list(callees), is_recursive
+        self.rng, self.name, self.callees, self.is_recursive = (
+            rng,
+            name,
+            list(callees),
+            is_recursive,
+        )
         self.self_calls = 2 * is_recursive
         self.loops = self.names = 0
 
@@ -255,7 +260,7 @@ def hold_to_python(seed, device, folder):
 
     escapes[35:] = True
     if failing := [n for n in range(35, 70) if expected[n][0]]:
-        with pytest.raises(Exception) as theirs:  # noqa: PT011 - ours must be the same
+        with pytest.raises(Exception) as theirs:
             in_python(outcome, a, b, x, escapes)
         with pytest.raises(theirs.type) as ours:
             run(a, b, x, escapes)

@@ -38,6 +38,7 @@ from cancho_gpu.scalar.values import (
 _NATIVE = (bool, enumerate, float, isinstance, len, list, map, range, reversed, tuple, zip)
 _ARRAY_MAKERS = {np.zeros: 0, np.empty: 0, np.ones: 1}
 _ON_INTEGERS = (math.gcd, math.lcm, math.isqrt, math.factorial)
+_ON_NUMBERS = {abs, divmod, int, round, *MATH} - {math.dist, math.prod}
 
 
 def _advice(function: object, name: str) -> str:
@@ -80,9 +81,13 @@ class BuiltinCalls(Operators):
             if is_plain and is_constant((*args, *keywords.values())):
                 return self.folded(function, *args, **keywords)
         if own:
-            args = [self.number(x) if isinstance(x, EnumMember) else x for x in args]
-            for x in args if function in _ON_INTEGERS else ():
-                self.whole(x, f"an argument of `{name}`")
+            what = f"an argument of `{name}`"
+            if function is abs and args and (method := self.special_method(args[0], "abs")):
+                return self.call(method, args, keywords)
+            if function in _ON_INTEGERS:
+                args = [self.whole(x, what) for x in args]
+            elif function in _ON_NUMBERS:
+                args = [self.number(x, what) for x in args]
             return self.call(self.lift(own), args, keywords)
         if function in _ARRAY_MAKERS:
             maker = functools.partial(self._array, _ARRAY_MAKERS[function])

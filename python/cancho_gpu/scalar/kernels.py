@@ -113,8 +113,8 @@ class ScalarKernel:
         lanes = [
             "grid g over min(strips, cdiv(n, w))",
             "let is_clear = load fault[0 ; 1] == 0",
-            "let is_clear = for tile in share(cdiv(n, w), g, strips) with is_clear while &is_clear {",
-            *indented(["let at = tile * w", *printer.lines, "yield is_clear"]),
+            "let is_clear = for k in share(cdiv(n, w), g, strips) with is_clear while &is_clear {",
+            *indented(["let at = k * w", *printer.lines, "yield is_clear"]),
             "}",
             "drop is_clear",
         ]

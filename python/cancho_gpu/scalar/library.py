@@ -116,7 +116,7 @@ def power(base: Any, exponent: Any, mod: Any = None) -> Any:
 
 
 def abs_(x: Any) -> Any:
-    return x.__abs__() if isinstance(x, tuple) else intrinsic.abs(x)
+    return intrinsic.abs(x)
 
 
 def int_(x: Any = 0) -> Any:

@@ -63,7 +63,7 @@ def vectorize(
 ) -> Any:
     """Makes a Python function of numbers into an operation over arrays, by compiling its source.
 
-    Recursion may go `depth` calls deep, and an element may take `turns` of loops and recursive calls.
+    Recursion may go `depth` calls deep. An element may take `turns` of loops and recursive calls.
     """
     limits = ScalarLimits(depth, turns)
     for name, value, most in zip(limits._fields, limits, _MOST, strict=True):
@@ -105,7 +105,7 @@ class Vectorized:
         return _Application(self._function, self._limits, bound).on(*arrays)
 
     def _run(self, given: Any) -> Any:
-        """A call outside `cg.jit`. Arrays that have no names for their axes broadcast as NumPy's."""
+        """A call outside `cg.jit`. Arrays without names for their axes broadcast as NumPy's."""
         specs = [describe(x) for x in trees.leaves(given)]
         shapes = [spec.shape for spec in specs if spec and spec.shape and spec.axes is None]
         try:

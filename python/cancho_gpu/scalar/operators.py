@@ -87,7 +87,7 @@ class Operators(Calls):
         except TypeError as error:
             raise Refusal("type", str(error)) from None
 
-    def _special(self, x: Value, name: str) -> Value:
+    def special_method(self, x: Value, name: str) -> Value:
         """The special method that the class of a `NamedTuple` or an `Enum` defines, if any."""
         kind = x.kind if isinstance(x, EnumMember) else type(x) if isinstance(x, tuple) else None
         method = getattr(kind, f"__{name}__", None)
@@ -96,9 +96,9 @@ class Operators(Calls):
 
     def binary(self, op: ast.operator, a: Value, b: Value) -> Value:
         name, function, checked = _BINARY[type(op)]
-        if method := self._special(a, name):
+        if method := self.special_method(a, name):
             return self.call(method, [a, b], {})
-        if method := self._special(b, f"r{name}"):
+        if method := self.special_method(b, f"r{name}"):
             return self.call(method, [b, a], {})
         if name in ("add", "mul") and any(isinstance(x, tuple | LocalList) for x in (a, b)):
             return self._concatenated(name, a, b)
@@ -130,7 +130,7 @@ class Operators(Calls):
         if isinstance(op, ast.Not):
             return self.negated(self.test(x))
         name = _UNARY[type(op)]
-        if method := self._special(x, name):
+        if method := self.special_method(x, name):
             return self.call(method, [x], {})
         x = (self.whole if name == "invert" else self.number)(x, "an operand")
         if not isinstance(x, LaneRegister):
@@ -139,7 +139,7 @@ class Operators(Calls):
 
     def test(self, x: Value) -> Mask:
         """A value's truth."""
-        if method := self._special(x, "bool"):
+        if method := self.special_method(x, "bool"):
             return self.test(self.call(method, [x], {}))
         if isinstance(x, EnumMember):
             return self.test(self.value_of(x)) if issubclass(x.kind, int | enum.Flag) else True
@@ -169,9 +169,9 @@ class Operators(Calls):
 
     def ordered(self, name: str, a: Value, b: Value) -> Mask:
         """The comparison `eq`, `lt`, `le`, `gt` or `ge`."""
-        if method := self._special(a, name):
+        if method := self.special_method(a, name):
             return self.test(self.call(method, [a, b], {}))
-        if method := self._special(b, _REFLECTED[name]):
+        if method := self.special_method(b, _REFLECTED[name]):
             return self.test(self.call(method, [b, a], {}))
         if is_constant((a, b)):
             return bool(self.folded(getattr(operator, name), a, b))

@@ -79,7 +79,8 @@ def definition_of(function: FunctionType) -> Definition:
     if not found or not (is_rewritten or _fingerprint(code) in file.fingerprints):
         message = f"{code.co_filename} has changed since `{code.co_name}` was defined"
         raise Refusal("usage", message, notes=["help: import it again"])
-    assert isinstance(innermost := found[-1], FunctionNode)
+    innermost = found[-1]
+    assert isinstance(innermost, FunctionNode)
     return Definition(innermost, file)
 
 
