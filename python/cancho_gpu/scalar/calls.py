@@ -18,9 +18,9 @@ from cancho_gpu.scalar.repetition import ScalarLimits
 from cancho_gpu.scalar.sources import FunctionNode, local_names, makes_closures
 from cancho_gpu.scalar.values import (
     ABSENT,
-    Activation,
-    Binding,
+    CallScope,
     FunctionValue,
+    LocalVariable,
     Mismatch,
     Value,
     is_number,
@@ -68,7 +68,7 @@ class Calls(Containers, ABC):
         self, arguments: Sequence[DType], limits: ScalarLimits, recursive: set[FunctionNode]
     ) -> None:
         super().__init__(arguments, limits)
-        self.scope: Activation
+        self.scope: CallScope
         self.call_span: Span | None = None
         self._recursive = recursive
         self._inlining: list[Hashable] = []
@@ -82,7 +82,7 @@ class Calls(Containers, ABC):
         return self.scope.closure.is_library
 
     @contextmanager
-    def within(self, scope: Activation) -> Iterator[None]:
+    def within(self, scope: CallScope) -> Iterator[None]:
         outer = getattr(self, "scope", scope), self.call_span, self.span
         self.scope = scope
         try:
@@ -98,8 +98,8 @@ class Calls(Containers, ABC):
 
     # Variables
 
-    def _owner(self, name: str) -> Activation | None:
-        scope: Activation | None = self.scope
+    def _owner(self, name: str) -> CallScope | None:
+        scope: CallScope | None = self.scope
         while scope and name not in scope.names:
             scope = scope.outer
         return scope
@@ -107,7 +107,7 @@ class Calls(Containers, ABC):
     def bind(self, name: str, value: Value) -> None:
         if not (owner := self._owner(name)):
             raise unsupported(f"an assignment to `{name}`, which is outside it", "return the value")
-        self.state[owner, name] = Binding(True, value)
+        self.state[owner, name] = LocalVariable(True, value)
 
     def unbind(self, name: str) -> None:
         self.bind(name, ABSENT)
@@ -116,7 +116,7 @@ class Calls(Containers, ABC):
     def read(self, name: str) -> Value:
         if not (owner := self._owner(name)):
             return self.lift(self._outside(name))
-        binding = self.state.get((owner, name), Binding(False, ABSENT))
+        binding = self.state.get((owner, name), LocalVariable(False, ABSENT))
         message = f"cannot access local variable '{name}' where it is not associated with a value"
         self.throw_if(self.negated(binding.is_bound), UnboundLocalError, message)
         if isinstance(binding.value, Mismatch):
@@ -175,9 +175,10 @@ class Calls(Containers, ABC):
 
     def _inline(self, function: FunctionValue, arguments: Mapping[str, Value]) -> Value:
         node = function.definition.node
-        scope = Activation(local_names(node), function, function.outer)
+        scope = CallScope(local_names(node), function, function.outer)
         entry = LanePath(
-            self.mask, self.state | {(scope, n): Binding(True, x) for n, x in arguments.items()}
+            self.mask,
+            self.state | {(scope, n): LocalVariable(True, x) for n, x in arguments.items()},
         )
         with self.within(scope), self.catching(ExitKind.RETURN) as exits:
             if not function.is_library:

@@ -15,7 +15,7 @@ from cancho_gpu.scalar.raising import FormattedText, NewException
 from cancho_gpu.scalar.registers import LaneRegister, Mask
 from cancho_gpu.scalar.sources import FunctionNode, local_names
 from cancho_gpu.scalar.values import (
-    Activation,
+    CallScope,
     FunctionValue,
     Iteration,
     Mismatch,
@@ -176,7 +176,7 @@ class Expressions(BuiltinCalls):
 
     def _clause(self, clause: ast.comprehension, element: Value) -> Iteration:
         sequence = self.iteration(self.value(clause.iter))
-        scope = Activation(local_names(clause), self.scope.closure, self.scope)
+        scope = CallScope(local_names(clause), self.scope.closure, self.scope)
 
         def item(at: Value) -> Value:
             with self.within(scope):

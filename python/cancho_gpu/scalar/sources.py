@@ -40,7 +40,7 @@ class PythonFile:
         return set(map(_fingerprint, _within(module)))
 
 
-class Definition(NamedTuple):
+class FunctionSource(NamedTuple):
     """A `def` or a `lambda`, and the file that it is in."""
 
     node: FunctionNode
@@ -63,7 +63,7 @@ def _fingerprint(code: CodeType) -> object:
 _parsed = functools.lru_cache(64)(PythonFile)
 
 
-def definition_of(function: FunctionType) -> Definition:
+def definition_of(function: FunctionType) -> FunctionSource:
     """The source of a function, which must still be what Python compiled."""
     code = function.__code__
     if not (text := "".join(linecache.getlines(code.co_filename, function.__globals__))):
@@ -81,7 +81,7 @@ def definition_of(function: FunctionType) -> Definition:
         raise Refusal("usage", message, notes=["help: import it again"])
     innermost = found[-1]
     assert isinstance(innermost, FunctionNode)
-    return Definition(innermost, file)
+    return FunctionSource(innermost, file)
 
 
 def _is_source_of(node: ast.AST, code: CodeType) -> bool:

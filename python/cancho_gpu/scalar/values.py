@@ -17,7 +17,7 @@ from typing import Any
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.types import DType
 from cancho_gpu.scalar.registers import LaneRegister
-from cancho_gpu.scalar.sources import Definition
+from cancho_gpu.scalar.sources import FunctionSource
 
 Value = Any
 Number = LaneRegister | bool | int | float
@@ -46,21 +46,21 @@ class LocalList(StateOwner):
 
 
 @dataclass(eq=False)
-class Activation(StateOwner):
-    """One inlined call, or a comprehension. The state has a `Binding` for each of its `names`."""
+class CallScope(StateOwner):
+    """One inlined call, or a comprehension. The state has a `LocalVariable` for each name."""
 
     names: frozenset[str]
     closure: FunctionValue
-    outer: Activation | None
+    outer: CallScope | None
 
 
 @dataclass(frozen=True, eq=False)
 class FunctionValue:
     """A function. Its free names are those of `outer`, and then those that `host` sees."""
 
-    definition: Definition
+    definition: FunctionSource
     host: FunctionType
-    outer: Activation | None
+    outer: CallScope | None
     defaults: dict[str, Value]
 
     @property
@@ -89,7 +89,7 @@ class Composite:
 
 
 @dataclass(frozen=True, eq=False)
-class Binding(Composite):
+class LocalVariable(Composite):
     """A variable, which may have been assigned in only some lanes."""
 
     is_bound: Value
@@ -227,8 +227,8 @@ def combined(a: Value, b: Value, numbers: Callable[[Value, Value], Value]) -> Va
         return a
     if isinstance(b, Mismatch):
         return b
-    if isinstance(a, Binding) or isinstance(b, Binding):
-        a, b = (Binding(False, ABSENT) if x is ABSENT else x for x in (a, b))
+    if isinstance(a, LocalVariable) or isinstance(b, LocalVariable):
+        a, b = (LocalVariable(False, ABSENT) if x is ABSENT else x for x in (a, b))
         is_bound = combined(a.is_bound, b.is_bound, numbers)
         return with_parts(a, [is_bound, combined(a.value, b.value, numbers)])
     if b is ABSENT:
