@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cancho_gpu import fft, hlo, linalg, ops, random
+    from cancho_gpu import fft, hlo, linalg, ops, random, spatial
     from cancho_gpu.arrays.array import Array
     from cancho_gpu.arrays.autodiff.transforms import grad, jvp, value_and_grad, vjp
     from cancho_gpu.arrays.derivatives import custom_vjp, stop_gradient
@@ -48,6 +48,7 @@ __all__ = [
     "ops",
     "parse",
     "random",
+    "spatial",
     "stop_gradient",
     "torch_op",
     "value_and_grad",
@@ -83,7 +84,7 @@ def load_ipython_extension(shell: object) -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name in ("fft", "hlo", "linalg", "ops", "random"):
+        if name in ("fft", "hlo", "linalg", "ops", "random", "spatial"):
             return import_module(f"{__name__}.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

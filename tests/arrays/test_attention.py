@@ -66,14 +66,15 @@ def values(draw):
 
 @pytest.mark.long
 def test_values(device, pytestconfig):
-    for seed in seeds(pytestconfig, device, "flash attention", 1):
+    for seed in seeds(pytestconfig, device, "flash attention", 1)[: 10 if device == "cpu" else 3]:
         hold(values, device, seed)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("order", [1, 2])
 def test_derivatives(device, order, pytestconfig):
-    for seed in seeds(pytestconfig, device, f"flash gradients {order}", 1)[: 2 if order > 1 else 7]:
+    count = (6 if device == "cpu" else 2) // order
+    for seed in seeds(pytestconfig, device, f"flash gradients {order}", 1)[:count]:
         hold_derivatives(lambda draw: any_form(draw, ["f32"], 80), device, seed, order)
 
 

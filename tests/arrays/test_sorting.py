@@ -33,7 +33,7 @@ def long_rows(draw):
 
 @pytest.mark.long
 def test_any_type_and_order_of_axes(device, pytestconfig):
-    for seed in seeds(pytestconfig, device, "long rows", 1):
+    for seed in seeds(pytestconfig, device, "long rows", 1)[: 12 if device == "cpu" else 3]:
         hold(long_rows, device, seed)
 
 

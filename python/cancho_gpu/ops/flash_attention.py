@@ -12,6 +12,7 @@ from cancho_gpu.arrays.array import Array, with_axes
 from cancho_gpu.arrays.custom_call import call_library
 from cancho_gpu.arrays.graph import Node, make
 from cancho_gpu.arrays.lengths import volume
+from cancho_gpu.arrays.operations.shaping import merged, unmerged
 from cancho_gpu.arrays.operations.sorting import power_of_two
 from cancho_gpu.ir.index import Index, index, maximum, minimum
 from cancho_gpu.ir.types import BOOL
@@ -37,19 +38,19 @@ class FlashAttention:
     def forward(self, q: Array, k: Array, v: Array, mask: Array | None) -> tuple[Array, Array]:
         """The result, unrounded, and what `backward` needs of each row's softmax."""
         y, stats = self._call("forward", q, k, v, mask)
-        return _split(y, self.heads, self.rows, self.features), Array(stats, ["head", "of", "row"])
+        return unmerged(y, self.heads, self.rows, self.features), Array(stats, ["head", "of", "row"])
 
     def backward(
         self, q: Array, k: Array, v: Array, mask: Array | None, y: Array, stats: Array, dy: Array
     ) -> tuple[Array, Array, Array]:
         """The gradients of q, k and v. Each still has all the axes that it was broadcast along."""
-        y_flat, dy_flat = (_merged(x, self.heads, self.rows, self.features) for x in (y, dy))
+        y_flat, dy_flat = (merged(x, self.heads, self.rows, self.features) for x in (y, dy))
         many = minimum(maximum(volume(self.heads.values()) - (_MANY_HEADS - 1), 0), 1)
         dq, dk, dv = self._call("backward", q, k, v, mask, y_flat, stats._node, dy_flat, many=many)
         return (
-            _split(dq, self.heads, self.rows, self.over),
-            _split(dk, self.heads, self.key, self.over),
-            _split(dv, self.heads, self.key, self.features),
+            unmerged(dq, self.heads, self.rows, self.over),
+            unmerged(dk, self.heads, self.key, self.over),
+            unmerged(dv, self.heads, self.key, self.features),
         )
 
     def _call(
@@ -63,9 +64,9 @@ class FlashAttention:
         **given: Index,
     ) -> list[Node]:
         operands = [
-            _merged(q, self.heads, self.rows, self.over),
-            _merged(k, self.heads, self.key, self.over),
-            _merged(v, self.heads, self.key, self.features),
+            merged(q, self.heads, self.rows, self.over),
+            merged(k, self.heads, self.key, self.over),
+            merged(v, self.heads, self.key, self.features),
             *self._mask_operands(mask),
         ]
         constants: dict[str, Any] = {n: x.dtype for n, x in zip("QKVM", operands, strict=False)}
@@ -86,17 +87,5 @@ class FlashAttention:
         if mask is None:
             return [make("constant", values=np.zeros((1, 1), t)) for t in (np.bool_, np.int32)]
         own = {axis: mask._lengths[axis] for axis in mask._axes_except(*self.key)}
-        numbers = _split(make("iota", length=volume(own.values())), own)
-        return [_merged(mask, own, self.key), _merged(numbers, self.heads, self.rows)]
-
-
-def _merged(x: Array, *groups: _Lengths) -> Node:
-    """Broadcasts x to the groups' axes, and makes one axis of each group."""
-    whole = with_axes(x, {axis: n for group in groups for axis, n in group.items()})
-    return make("reshape", whole._node, shape=tuple(volume(group.values()) for group in groups))
-
-
-def _split(node: Node, *groups: _Lengths) -> Array:
-    """The inverse of `_merged`."""
-    lengths = {axis: n for group in groups for axis, n in group.items()}
-    return Array(make("reshape", node, shape=tuple(lengths.values())), list(lengths))
+        numbers = unmerged(make("iota", length=volume(own.values())), own)
+        return [merged(mask, own, self.key), merged(numbers, self.heads, self.rows)]

@@ -16,7 +16,7 @@ from cancho_gpu.arrays.array import (
     with_axes,
     with_common_dtype,
 )  # fmt: skip
-from cancho_gpu.arrays.graph import make
+from cancho_gpu.arrays.graph import Node, make
 from cancho_gpu.arrays.lengths import Length, as_index, shown, volume
 from cancho_gpu.arrays.operations.elementwise import convert, select
 from cancho_gpu.diagnostics import Refusal
@@ -74,6 +74,18 @@ def reshape(x: Array, axes: Axes | None = None, /, **lengths: int | Length | Non
         preconditions=[Precondition.equal(text, volume(new), volume(before))],
     )
     return Array(node, [*others[:at], *lengths, *others[at:]])
+
+
+def merged(x: Array, *groups: Mapping[str, Index]) -> Node:
+    """Broadcasts x to the groups' axes, and makes one axis of each group, as a kernel takes it."""
+    whole = with_axes(x, {axis: n for group in groups for axis, n in group.items()})
+    return make("reshape", whole._node, shape=tuple(volume(group.values()) for group in groups))
+
+
+def unmerged(node: Node, *groups: Mapping[str, Index]) -> Array:
+    """The inverse of `merged`."""
+    lengths = {axis: n for group in groups for axis, n in group.items()}
+    return Array(make("reshape", node, shape=tuple(lengths.values())), list(lengths))
 
 
 def _inferred_length(before: Sequence[Index], given: Sequence[Index]) -> Index:
