@@ -1,4 +1,4 @@
-"""`cg.linalg` and `cg.fft` on two CPU threads, in turn with SciPy's.
+"""`cg.linalg`, `cg.fft` and `cg.spatial` on two CPU threads, in turn with SciPy's.
 
 Run it with OPENBLAS_NUM_THREADS=2. Words on the command line choose the cases that have them all.
 """
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy.fft
 import scipy.linalg
+from scipy.spatial import cKDTree
 from versus_torch import Work, alternate, normal
 
 import cancho_gpu as cg
@@ -53,10 +54,34 @@ def cases(dtype: type, threads: int) -> Iterator[Case]:
     )
 
 
+def spatial_cases(dtype: type, threads: int) -> Iterator[Case]:
+    """Each side builds its index in every call. A query has about 20 points within the radius."""
+    points, queries = np.random.default_rng(0).random((2, 100_000, 3)).astype(dtype)
+    radius = (20 / len(points) * 3 / (4 * np.pi)) ** (1 / 3)
+
+    def ours(search: Callable[..., Any], *options: float) -> Work:
+        def function(points: cg.Array, queries: cg.Array) -> Any:
+            return search(points, queries, "point", "x", *options)
+
+        axes = {"points": "point x", "queries": "query x"}
+        return partial(cg.jit(function, threads=threads, axes=axes), points, queries)
+
+    yield (
+        "radius search, 100,000 points",
+        ours(cg.spatial.within_radius, radius, 64),
+        lambda: cKDTree(points).query_ball_point(queries, radius, workers=threads),
+    )
+    yield (
+        "8 nearest, 100,000 points",
+        ours(cg.spatial.k_nearest, 8),
+        lambda: cKDTree(points).query(queries, 8, workers=threads),
+    )
+
+
 def main() -> None:
     print("| Case | ms | SciPy | Speed against SciPy |\n|---|---|---|---|")
     for label, dtype in (("f32", np.float32), ("f64", np.float64)):
-        for name, *sides in cases(dtype, threads=2):
+        for name, *sides in (*cases(dtype, threads=2), *spatial_cases(dtype, threads=2)):
             if all(word in f"{name}, {label}" for word in sys.argv[1:]):
                 own, peer = alternate(*sides, rounds=3, seconds=0.03)
                 figures = f"{own * 1e3:.2f} | {peer * 1e3:.2f} | {peer / own:.2f}"

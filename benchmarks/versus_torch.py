@@ -1,12 +1,17 @@
-"""Single kernels on two CPU threads, in turn with PyTorch's. Both sides allocate their results."""
+"""Single kernels on two CPU threads, in turn with PyTorch's. Both sides allocate their results.
+
+Words on the command line choose the cases that have them all.
+"""
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 ROWS, N, GEMM, HEADS, TOKENS, HEAD = 1024, 4096, 1024, 8, 1024, 64
 
 Work = Callable[[], object]
+Case = tuple[str, Callable[..., Any], Callable[..., Any], list[HostArray]]
 
 
 def alternate(*sides: Work, rounds: int = 7, seconds: float = 0.1) -> list[float]:
@@ -43,9 +49,7 @@ def normal(*shape: int) -> HostArray:
     return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
 
 
-def cases() -> Iterator[
-    tuple[str, Callable[..., HostArray], Callable[..., object], list[HostArray]]
-]:
+def cases() -> Iterator[Case]:
     def ours(path: str, **constants: float) -> Callable[..., HostArray]:
         return cg.load(ROOT / path).specialize(**constants).compile("cpu", threads=2)
 
@@ -80,12 +84,32 @@ def cases() -> Iterator[
     )
 
 
+def ordering_cases() -> Iterator[Case]:
+    """Both sides give the values and their indices."""
+
+    def sort(x: cg.Array) -> Any:
+        return cg.hlo.sort((x, cg.hlo.iota(n=x.size("n"))), "n")
+
+    for rows, n, k in ((1, 151_936, 50), (64, 50_257, 50), (4096, 128, 8), (1, 2**20, 1000)):
+        own = cg.jit(partial(cg.ops.top_k, axis="n", k=k), x="row n", threads=2)
+        yield f"top-k, {k} of {rows} by {n}", own, partial(torch.topk, k=k), [normal(rows, n)]
+    for rows, n in ((1, 2**20), (64, 50_257), (1024, 1024), (16_384, 32)):
+        own = cg.jit(sort, x="row n", threads=2)
+        yield f"sort, {rows} by {n}", own, torch.sort, [normal(rows, n)]
+
+
+def first(results: Any) -> HostArray:
+    return np.asarray(results[0] if isinstance(results, tuple) else results)
+
+
 def main() -> None:
     torch.set_num_threads(2)
     print("| Kernel | ms | PyTorch | Ratio |\n|---|---|---|---|")
-    for name, own, peer, arrays in cases():
+    for name, own, peer, arrays in (*cases(), *ordering_cases()):
+        if not all(word in name for word in sys.argv[1:]):
+            continue
         tensors = list(map(torch.from_numpy, arrays))
-        np.testing.assert_allclose(own(*arrays), np.asarray(peer(*tensors)), rtol=1e-3, atol=1e-3)
+        np.testing.assert_allclose(first(own(*arrays)), first(peer(*tensors)), rtol=1e-3, atol=1e-3)
         mine, theirs = alternate(partial(own, *arrays), partial(peer, *tensors))
         print(
             f"| {name} | {mine * 1e3:.2f} | {theirs * 1e3:.2f} | {theirs / mine:.2f} |", flush=True

@@ -2,7 +2,7 @@
 
 `among` is the axis that counts the points, and `over` that of their coordinates, whose length is
 fixed. The queries have `over` too, and any other axes. An axis that both have is a batch of sets.
-A result has the queries' axes and then `among`, which counts neighbours. The index -1 stands for none.
+A result has the queries' axes and then `among`, which counts neighbours. The index -1 means none.
 """
 
 from __future__ import annotations
@@ -90,7 +90,9 @@ def k_nearest(points: Array, queries: Array, among: str, over: str, k: int) -> t
     # The distances are computed again here, so that they have derivatives. The padding keeps the
     # axis from being empty.
     chosen = hlo.gather(hlo.pad(widened(points), 0, **{among: (0, 1)}), **{among: indices})
-    squares = wide_sum((gaps := hlo.select(indices < 0, 0, chosen - widened(queries))) * gaps, [over])
+    squares = wide_sum(
+        (gaps := hlo.select(indices < 0, 0, chosen - widened(queries))) * gaps, [over]
+    )
     roots = hlo.select(squares == 0, 0, hlo.sqrt(hlo.select(squares == 0, 1, squares)))
     distances = with_axes(hlo.select(indices < 0, math.inf, roots), indices.axes)
     return hlo.convert(distances, as_array(points)._node.dtype), indices

@@ -106,7 +106,9 @@ def test_the_distances_have_gradients():
     torch.cdist(wide, wide, compute_mode="donot_use_mm_for_euclid_dist").topk(3, largest=False)[
         0
     ].sum().backward()
-    np.testing.assert_allclose(cg.jit(cg.grad(loss), points="point x")(points), wide.grad, atol=1e-5)
+    np.testing.assert_allclose(
+        cg.jit(cg.grad(loss), points="point x")(points), wide.grad, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize(

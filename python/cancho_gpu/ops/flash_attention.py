@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cancho_gpu.arrays.array import Array, with_axes
+from cancho_gpu.arrays.array import Array
 from cancho_gpu.arrays.custom_call import call_library
 from cancho_gpu.arrays.graph import Node, make
 from cancho_gpu.arrays.lengths import volume
@@ -38,7 +38,9 @@ class FlashAttention:
     def forward(self, q: Array, k: Array, v: Array, mask: Array | None) -> tuple[Array, Array]:
         """The result, unrounded, and what `backward` needs of each row's softmax."""
         y, stats = self._call("forward", q, k, v, mask)
-        return unmerged(y, self.heads, self.rows, self.features), Array(stats, ["head", "of", "row"])
+        return unmerged(y, self.heads, self.rows, self.features), Array(
+            stats, ["head", "of", "row"]
+        )
 
     def backward(
         self, q: Array, k: Array, v: Array, mask: Array | None, y: Array, stats: Array, dy: Array
