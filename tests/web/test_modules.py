@@ -217,3 +217,14 @@ def test_typescript_takes_right_calls_and_refuses_wrong_ones(module, tmp_path):
     tsc = installed("node_modules/typescript/bin/tsc", "npm's typescript")
     done = subprocess.run([tool("node"), tsc], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.long
+def test_a_tile_that_lives_in_scratch(device, tmp_path):
+    (source := tmp_path / "k.chx").write_text("""algo k in x: f32[2, 300, 90] out y: f32[2, 90, 300] {
+        grid i over 2
+        store transpose(cumsum(load x[i, 0, 0 ; 300, 90])) -> y[i, 0, 0] }""")
+    folder, x = build(tmp_path / "out", source, "--device", device), np.round(normal(2, 300, 90))
+    assert '"scratchBytes": 0' not in (folder / "index.mjs").read_text()
+    found = in_node(folder, "return (await load()).k({ x });", x=x)
+    assert_same(found["y"], x.cumsum(2).transpose(0, 2, 1))
