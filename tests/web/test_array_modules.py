@@ -74,3 +74,51 @@ def test_a_functions_name_stays_text_and_most_is_checked(device, tmp_path):
 def test_an_argument_may_not_have_a_results_name(tmp_path):
     program = cg.jit(lambda result0: result0 + 1, result0="n").record(normal(2))
     assert "`result0`" in refused("usage", program.build, tmp_path / "out", "webgpu").message
+
+
+class TooLargeError(ValueError):
+    pass
+
+
+def checked_half(x, n):
+    if x > 10:
+        raise TooLargeError(f"`${{x}}` is {x}, at most 10", n)
+    return x / 2 + 7 // n
+
+
+def test_an_exception_reaches_javascript(device, tmp_path):
+    def halves(x, fault):
+        return cg.vectorize(checked_half)(x, fault)
+
+    x, n = np.arange(6, dtype=np.float32).reshape(2, 3), np.int32([1, -2, 3])
+    cg.jit(halves, x="row? column", fault="column").record(x, n).build(tmp_path / "out", device)
+    code = """const { halves } = await load();
+        const failure = (promise) => promise.catch((e) => ({ ...e, message: e.message }));
+        const result0 = new Float32Array(6).fill(-1);
+        return [await failure(halves({ x: large, fault: n, result0 })), result0,
+                await failure(halves({ x, fault: Int32Array.of(1, 1, 0) })), await halves({ x, fault: n })];"""
+    large, untouched, by_zero, found = in_node(tmp_path / "out", code, x=x, large=x * 2.625, n=n)
+    assert large == {
+        "name": "TooLargeError",
+        "message": "`${x}` is 10.5, at most 10, -2",
+        "place": f"test_array_modules.py, line {checked_half.__code__.co_firstlineno + 2}",
+        "element": {"row": 1, "column": 1},
+    }
+    assert untouched.tolist() == [-1] * 6
+    assert (by_zero["name"], by_zero["element"]) == ("ZeroDivisionError", {"row": 0, "column": 2})
+    assert found.keys() == {"result0"}
+    assert_same(found["result0"], x / 2 + 7 // n)
+
+
+@pytest.mark.long
+def test_strict_math_gives_the_cpus_bits_in_both_kinds_of_module(device, tmp_path):
+    def mixed(x, wide):
+        return ops.softmax(hlo.tanh(x), "d"), (wide * wide / 3).sum("d")
+
+    x, wide = normal(3, 100), normal(3, 100, dtype="f64")
+    program = cg.jit(mixed, x="n? d", wide="n? d").record(x, wide)
+    program.build(tmp_path / "out", device, math="strict", f64="software")
+    found = in_node(tmp_path / "out", "return (await load()).mixed({ x, wide });", x=x, wide=wide)
+    on_cpu = program.compile("cpu", math="strict")(x, wide)
+    assert [each.tobytes() for each in found.values()] == [each.tobytes() for each in on_cpu]
+    assert_close(found["result1"], (wide * wide / 3).sum(1), 1e-14)

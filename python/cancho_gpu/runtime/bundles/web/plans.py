@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
 from cancho_gpu import _native
 from cancho_gpu.ir.index import SIZE_MAX, Index, Var
 from cancho_gpu.ir.tile import Real, TensorParam
@@ -11,6 +15,33 @@ from cancho_gpu.runtime.devices.device import Device, DeviceArray
 from cancho_gpu.runtime.devices.formulas import HighWord, formula, tensor_bytes, words_of
 from cancho_gpu.runtime.plans import CodeKey, Launch, Parameter, PlanOperand, PlanSpec, Temporary
 from cancho_gpu.runtime.regions import Counted, Nested, Outline
+
+_RECORD = "the record of faults"
+
+
+class RaiseSite(NamedTuple):
+    """An exception that a plan's kernels may leave in their record, which is its last tensor.
+
+    The record is i64s: a `tag`, a `number`, the element at fault, and the message's numbers.
+    """
+
+    tag: int
+    number: int
+    name: str
+    message: Sequence[str | tuple[int, str]]  # texts, and each number's position and dtype
+    place: str
+    axes: Mapping[str, Index]  # of the elements
+
+
+def with_own_record(spec: PlanSpec) -> PlanSpec:
+    """The plan with its record of faults as a temporary, so that callers never see that."""
+    *tensors, last = spec.tensors
+    record = Temporary(_RECORD, last.dtype, last.shape)
+    launches = [
+        replace(launch, operands=[record if x == len(tensors) else x for x in launch.operands])
+        for launch in spec.launches
+    ]
+    return replace(spec, tensors=tensors, launches=launches)
 
 
 class PlanEntry:
@@ -27,7 +58,7 @@ class PlanEntry:
         self._temporaries = _temporaries(spec)
         self._positions = {x: at for at, x in enumerate(self._temporaries, len(spec.tensors))}
 
-    def as_json(self) -> Json:
+    def as_json(self, raises: Sequence[RaiseSite]) -> Json:
         spec = self._spec
         return {
             "values": [self._value(value) for value in spec.parameters],
@@ -43,6 +74,11 @@ class PlanEntry:
                 {"text": text, "slack": self._formula(slack)} for text, slack in spec.preconditions
             ],
             "steps": self._steps(spec.outline),
+            "record": next((self._place(x) for x in spec.temporaries if x.name == _RECORD), None),
+            "raises": [
+                {**site._asdict(), "axes": [(a, self._formula(n)) for a, n in site.axes.items()]}
+                for site in raises
+            ],
         }
 
     def _formula(self, value: Index | Real | HighWord) -> str:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from cancho_gpu.lower.wgsl.codebooks import codebook_words
 from cancho_gpu.runtime.bundles.folder import MODULE_MAGIC, drafted
 from cancho_gpu.runtime.bundles.web.back_ends import Json, WebBackEnd
 from cancho_gpu.runtime.bundles.web.declarations import declarations
-from cancho_gpu.runtime.bundles.web.plans import PlanEntry
+from cancho_gpu.runtime.bundles.web.plans import PlanEntry, RaiseSite, with_own_record
 from cancho_gpu.runtime.devices.formulas import signature
 from cancho_gpu.runtime.plans import (
     CodeKey,
@@ -37,12 +38,15 @@ class WebModule:
         self._buffers: dict[_native.Buffer, int] = {}
         self._kernels: dict[CodeKey, int] = {}
         self._specs: dict[str, PlanSpec] = {}
+        self._plans: list[Json] = []
 
-    def add_plan(self, name: str, spec: PlanSpec) -> None:
+    def add_plan(self, name: str, spec: PlanSpec, raises: Sequence[RaiseSite] = ()) -> None:
         """Adds a plan, which is the member `name` of what `load` gives."""
         if name == "then":
             message = "JavaScript takes an object with a `then` for a promise; rename that plan"
             raise Refusal("usage", message)
+        if raises:
+            spec = with_own_record(spec)
         names = [tensor.name for tensor in spec.tensors]
         if twice := next((each for each in names if names.count(each) > 1), None):
             raise Refusal("usage", f"two tensors of `{name}` would both be called `{twice}`")
@@ -50,18 +54,18 @@ class WebModule:
             (t.name, t.dtype, tuple(max(0, dim.interval[0]) for dim in t.shape))
             for t in (*spec.tensors, *spec.temporaries)
         )
-        self._specs[name] = spec.without_add_stores(self.math)
+        self._specs[name] = spec
+        entry = PlanEntry(
+            spec.without_add_stores(self.math), self.device, self._kernels, self._buffers
+        )
+        self._plans.append({"name": name, **entry.as_json(raises)})
 
     def write(self, folder: Path) -> None:
         """Compiles the kernels and writes the folder, which appears whole or not at all."""
-        plans = [
-            {"name": name, **PlanEntry(spec, self.device, self._kernels, self._buffers).as_json()}
-            for name, spec in self._specs.items()
-        ]
         codes = compile_each(self._code, self._kernels)
         kernels = [self._kernel(key, code) for key, code in codes.items()]
         weights = bytearray()
-        manifest: Json = {"plans": plans, "kernels": kernels, **self._back_end.facts}
+        manifest: Json = {"plans": self._plans, "kernels": kernels, **self._back_end.facts}
         manifest["buffers"] = [_stored(_contents(buffer), weights) for buffer in self._buffers]
         if any(kernel.get("bindsCodebooks") for kernel in kernels):
             manifest["codebooks"] = _stored(codebook_words().tobytes(), weights)

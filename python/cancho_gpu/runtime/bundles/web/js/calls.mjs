@@ -10,6 +10,14 @@ export class Refusal extends Error {
   }
 }
 
+/** An exception that a vectorized function raised. `name` is that of its class in Python. */
+export class KernelError extends Error {
+  constructor(name, message, place, element) {
+    super(message);
+    Object.assign(this, { name, place, element });
+  }
+}
+
 /** Loads the module, and gives an async function for each of its plans. */
 export async function load(options = {}) {
   refuseUnknown(options, ["bytes", "device"], "`load` has no option");
@@ -46,6 +54,7 @@ async function run(backEnd, own, plan, tensors, values) {
   const steps = prepared(backEnd, plan.steps, words, bufferOf);
   arrays.forEach(({ data }, at) => data && backEnd.write(buffers[at], bytesOf(data)));
   await replay(backEnd, steps);
+  if (plan.record) await throwIfRaised(backEnd, plan.raises, bufferOf(plan.record), words);
 
   const written = arrays.flatMap(({ tensor, shape, data }, at) => {
     if (tensor.mode === "in") return [];
@@ -99,6 +108,23 @@ async function isSet(backEnd, flag) {
   const byte = new Uint8Array(1);
   await backEnd.read([[flag, byte]]);
   return byte[0] !== 0;
+}
+
+async function throwIfRaised(backEnd, raises, buffer, words) {
+  const record = new BigInt64Array(buffer.bytes / 8);
+  await backEnd.read([[buffer, bytesOf(record)]]);
+  let [tag, number, position] = [...record].map(Number);
+  if (!tag) return;
+  const { name, message, place, axes } = raises.find((site) => site.tag === tag && site.number === number);
+  const numberAt = ([at, dtype]) => new (arrayType(dtype))(record.buffer, 8 * (3 + at), 1)[0];
+  const text = message.map((part) => (typeof part === "string" ? part : numberAt(part))).join("");
+  const element = [];
+  for (const [axis, formula] of [...axes].reverse()) {
+    const length = evaluate(formula, words);
+    element.unshift([axis, position % length]);
+    position = Math.floor(position / length);
+  }
+  throw new KernelError(name, text, place, Object.fromEntries(element));
 }
 
 // ---- Formulas, which are in postfix order ----

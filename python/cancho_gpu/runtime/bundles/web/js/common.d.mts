@@ -39,5 +39,13 @@ export declare class Refusal extends Error {
   readonly rule: string;
 }
 
+/** An exception that a vectorized function raised. `name` is that of its class in Python. */
+export declare class KernelError extends Error {
+  /** The file and line of the `raise`. */
+  readonly place: string;
+  /** The first element at fault, by axis. */
+  readonly element: Record<string, number>;
+}
+
 /** Loads the module, and gives an async function for each of its plans. */
 export declare function load(options?: LoadOptions): Promise<Plans>;
