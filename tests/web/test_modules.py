@@ -221,9 +221,8 @@ def test_typescript_takes_right_calls_and_refuses_wrong_ones(module, tmp_path):
 
 @pytest.mark.long
 def test_a_tile_that_lives_in_scratch(device, tmp_path):
-    (
-        source := tmp_path / "k.chx"
-    ).write_text("""algo k in x: f32[2, 300, 90] out y: f32[2, 90, 300] {
+    source = tmp_path / "k.chx"
+    source.write_text("""algo k in x: f32[2, 300, 90] out y: f32[2, 90, 300] {
         grid i over 2
         store transpose(cumsum(load x[i, 0, 0 ; 300, 90])) -> y[i, 0, 0] }""")
     folder, x = build(tmp_path / "out", source, "--device", device), np.round(normal(2, 300, 90))

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any
 
 from cancho_gpu.arrays.compile.stages import Stages
 from cancho_gpu.arrays.compile.windows import stored_as
 from cancho_gpu.arrays.executable import BufferAssignment
-from cancho_gpu.arrays.faults import RECORD
+from cancho_gpu.arrays.faults import RECORD, FaultTable
 from cancho_gpu.arrays.lengths import in_sizes
 from cancho_gpu.arrays.tracing import Graph
 from cancho_gpu.diagnostics import Refusal, Source, Span, suggestion
 from cancho_gpu.ir.index import Index, Var
 from cancho_gpu.ir.tile import Precondition, TensorParam
+from cancho_gpu.ir.types import DType
 from cancho_gpu.runtime.arguments import as_size
 from cancho_gpu.runtime.bundles.builders import AotBuilder
+from cancho_gpu.runtime.bundles.web.plans import RaiseSite
 from cancho_gpu.runtime.bundles.writer import Bundle
 from cancho_gpu.runtime.plans import PlanSpec
 
@@ -55,7 +59,29 @@ def add_program(
         preconditions.append(Precondition(f"{own.name} <= {limit}", limit - own.index))
     launches = buffers.launches(stages.steps, renamed)
     spec = PlanSpec(list(parameters.values()), launches, tensors, preconditions)
-    builder.add_plan(graph.name, spec)
+    if isinstance(builder, Bundle):
+        builder.add_plan(graph.name, spec)
+    else:
+        raises = [site for table in buffers.faults.values() for site in _sites(table, renamed)]
+        builder.add_plan(graph.name, spec, raises)
+
+
+def _sites(table: FaultTable, renamed: Callable[[Index], Index]) -> Iterator[RaiseSite]:
+    """What a call may raise, for a module. An exception's message lists its arguments."""
+    axes = dict(zip(table.axes, map(renamed, table.shape), strict=True))
+    for number, (name, args, place) in enumerate(table.sites, 1):
+        message = [part for each in args for part in (", ", *_message_parts(each))][1:]
+        line = PurePath(place).name  # a module is published, so it keeps no folder's name
+        yield RaiseSite(table.tag, number, name.rpartition("(")[0], message, line, axes)
+
+
+def _message_parts(argument: Any) -> list[str | tuple[int, str]]:
+    match argument:
+        case ("text", *parts):
+            return [each for part in parts for each in _message_parts(part)]
+        case (int(position), DType() as dtype, _):
+            return [(position, dtype.name)]
+    return [str(argument)]
 
 
 def _limits(graph: Graph, max_lengths: Mapping[str, int], needed: set[Var]) -> dict[Var, int]:

@@ -103,5 +103,8 @@ def _require_f64_support(function: ir.Function) -> None:
     for value in values:
         if value.dtype is F64 and not (target.has_f64 or target.has_software_f64):
             message = f'{target.name} has no f64, unless you ask for it with `f64="software"`'
-            notes = ["help: on the command line that is `--f64 software`; it is exact, and slow"]
+            notes = [
+                "help: give that to `compile` or `cg.jit`, or `--f64 software` to a command;"
+                " it is exact, and slow"
+            ]
             raise Refusal("lowering", message, value.span, notes=notes)
