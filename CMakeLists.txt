@@ -67,5 +67,7 @@ foreach(target cancho_bundle cancho cancho-bench)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endforeach()
 
+add_subdirectory(csrc/ascend)
+
 # `cancho-gpu explain` prints from the rule reference.
 install(FILES docs/rules.md DESTINATION cancho_gpu/cli)

@@ -2,10 +2,17 @@
 
 #include <algorithm>
 #include <string>
+#include <vector>
 
 #include "core/error.h"
 
 namespace cancho {
+
+void Buffer::copy(size_t offset, const Buffer& from, size_t from_offset, size_t bytes) {
+    std::vector<std::byte> contents(bytes);
+    from.read(from_offset, contents.data(), bytes);
+    write(offset, contents.data(), bytes);
+}
 
 bool Buffer::overlaps(const Buffer& other) const {
     return this == &other || std::max(address(), other.address()) <

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace cancho {
 
@@ -15,6 +16,12 @@ class Buffer {
     virtual uint64_t address() const = 0;
     virtual void write(size_t offset, const void* from, size_t bytes) = 0;
     virtual void read(size_t offset, void* to, size_t bytes) const = 0;
+    // Copies from another buffer, or from another part of this one. By default the bytes go through
+    // the host.
+    virtual void copy(size_t offset, const Buffer& from, size_t from_offset, size_t bytes);
+    // Makes a buffer of a part of this one, which must outlive it and not move; or gives null if
+    // the device binds only whole buffers.
+    virtual std::shared_ptr<Buffer> slice(size_t /*offset*/, size_t /*bytes*/) { return nullptr; }
     // Grows it to at least `bytes`, keeping the contents and adding zeros. Plans that use the
     // buffer stay valid, though its address may change.
     virtual void grow(size_t bytes) = 0;

@@ -76,6 +76,16 @@ void HostBuffer::read(size_t offset, void* to, size_t bytes) const {
     if (bytes) std::memcpy(to, data_ + offset, bytes);
 }
 
+void HostBuffer::copy(size_t offset, const Buffer& from, size_t from_offset, size_t bytes) {
+    require_range(offset, bytes);
+    from.read(from_offset, data_ + offset, bytes);
+}
+
+std::shared_ptr<Buffer> HostBuffer::slice(size_t offset, size_t bytes) {
+    require_range(offset, bytes);
+    return std::make_shared<HostBuffer>(data_ + offset, bytes);
+}
+
 void HostBuffer::grow(size_t bytes) {
     if (bytes <= size_) return;
     if (!mapping_) throw Error("usage", "a borrowed buffer cannot grow");

@@ -20,6 +20,8 @@ class HostBuffer : public Buffer {
     uint64_t address() const override { return reinterpret_cast<uintptr_t>(data_); }
     void write(size_t offset, const void* from, size_t bytes) override;
     void read(size_t offset, void* to, size_t bytes) const override;
+    void copy(size_t offset, const Buffer& from, size_t from_offset, size_t bytes) override;
+    std::shared_ptr<Buffer> slice(size_t offset, size_t bytes) override;
     void grow(size_t bytes) override;
 
   private:

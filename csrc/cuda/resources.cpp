@@ -58,6 +58,28 @@ void CudaBuffer::read(size_t offset, void* to, size_t bytes) const {
     }
 }
 
+void CudaBuffer::copy(size_t offset, const Buffer& from, size_t from_offset, size_t bytes) {
+    const auto* source = dynamic_cast<const CudaBuffer*>(&from);
+    if (!source || source->context_ != context_ || source->is_in_arena() || is_in_arena()) {
+        return Buffer::copy(offset, from, from_offset, bytes);
+    }
+    const Context::Guard guard(*context_);
+    require_range(offset, bytes);
+    source->require_range(from_offset, bytes);
+    if (bytes == 0) return;
+    host_copy_state_ = HostCopyState::kStale;
+    driver().check(driver().copy_on_device(address_ + offset, source->address_ + from_offset, bytes,
+                                           context_->stream),
+                   "copying on the GPU");
+}
+
+// What is written through a slice would not reach the host's copy of a buffer that has one.
+std::shared_ptr<Buffer> CudaBuffer::slice(size_t offset, size_t bytes) {
+    require_range(offset, bytes);
+    if (is_in_arena() || host_copy_) return nullptr;
+    return std::make_shared<CudaBuffer>(context_, address_ + offset, bytes);
+}
+
 // A buffer that grows large moves to a range of addresses, and after that never moves again.
 void CudaBuffer::grow(size_t bytes) {
     if (bytes <= size_) return;

@@ -23,6 +23,8 @@ class CudaBuffer : public Buffer {
     size_t size() const override { return size_; }
     void write(size_t offset, const void* from, size_t bytes) override;
     void read(size_t offset, void* to, size_t bytes) const override;
+    void copy(size_t offset, const Buffer& from, size_t from_offset, size_t bytes) override;
+    std::shared_ptr<Buffer> slice(size_t offset, size_t bytes) override;
     void grow(size_t bytes) override;
     bool grows_by_copying() const override { return context_->driver.page_bytes == 0; }
     void expect_host_writes() override;

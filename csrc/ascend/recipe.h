@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "acl/acl_base.h"
+#include "core/plan.h"
+
+namespace cancho::ascend {
+
+// What one signature of an operator was compiled to: steps over numbered slots of memory. The first
+// slots are the call's tensors in order, and the rest are scratch. `ascend/recipes.py` writes them.
+struct Recipe {
+    // Writes one of the call's run-time numbers to a slot.
+    struct SetNumber {
+        size_t slot, number;
+        aclDataType type;  // ACL_FLOAT, ACL_DOUBLE or ACL_INT64
+    };
+    // Runs a plan on its inputs and then its outputs, which may be the same memory.
+    struct Run {
+        std::shared_ptr<Plan> plan;
+        std::vector<int32_t> parameters;
+        std::vector<size_t> inputs, outputs;
+    };
+    // Refuses the call unless the i32 in a slot is 0. Any other counts the messages from 1.
+    struct Check {
+        size_t slot;
+        std::vector<std::string> messages;
+    };
+    // A collective over the call's communicator. `count` is that of the elements sent.
+    struct Exchange {
+        enum class Kind { kAllReduce, kAllGather, kReduceScatter, kAllToAll } kind;
+        size_t send, receive, count;
+        aclDataType type;
+    };
+
+    std::vector<size_t> scratch_bytes;
+    std::vector<std::variant<SetNumber, Run, Check, Exchange>> steps;
+};
+
+}  // namespace cancho::ascend
