@@ -13,6 +13,7 @@ struct CArgument {
     enum class Kind { kTensor, kScalar, kIntArray, kList, kArray, kCount, kText, kGroup, kInteger, kReal };
 
     CArgument(const aclTensor* value) : kind(Kind::kTensor), pointer(value) {}
+    CArgument(aclTensor* value) : kind(Kind::kTensor), pointer(value) {}
     CArgument(const aclScalar* value) : kind(Kind::kScalar), pointer(value) {}
     CArgument(const aclIntArray* value) : kind(Kind::kIntArray), pointer(value) {}
     CArgument(const aclTensorList* value) : kind(Kind::kList), pointer(value) {}

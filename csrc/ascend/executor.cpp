@@ -24,6 +24,11 @@ class Execution {
         return step.type == ACL_DOUBLE ? write(number.real) : write(number.integer);
     }
 
+    void operator()(const Recipe::Copy& step) {
+        const DeviceRange &source = slots_[step.source], &target = slots_[step.target];
+        target.buffer->copy(0, *source.buffer, source.offset + step.offset, target.bytes);
+    }
+
     // A tensor that a kernel cannot take where it is goes through scratch: one that the device
     // cannot bind, and an output that shares memory with another operand.
     void operator()(const Recipe::Run& step) {

@@ -18,6 +18,10 @@ struct Recipe {
         size_t slot, number;
         aclDataType type;  // ACL_FLOAT, ACL_DOUBLE or ACL_INT64
     };
+    // Fills a slot from a part of another.
+    struct Copy {
+        size_t source, offset, target;
+    };
     // Runs a plan on its inputs and then its outputs, which may be the same memory.
     struct Run {
         std::shared_ptr<Plan> plan;
@@ -37,7 +41,7 @@ struct Recipe {
     };
 
     std::vector<size_t> scratch_bytes;
-    std::vector<std::variant<SetNumber, Run, Check, Exchange>> steps;
+    std::vector<std::variant<SetNumber, Copy, Run, Check, Exchange>> steps;
 };
 
 }  // namespace cancho::ascend

@@ -16,13 +16,22 @@ struct Session {
     std::atomic<bool> is_open = false;
     Host* host = nullptr;
     int32_t device_count = 0;
-    std::map<int32_t, AclDevice*> devices;
+    std::atomic<uint64_t> number = 0;  // counts the calls of `aclInit`
+    std::map<std::string, AclDevice*> devices;
+    std::map<int32_t, AclDevice*> by_id;  // since the latest `aclInit`
 };
 
 Session& session = *new Session;
 Handles<AclDevice*>& contexts = *new Handles<AclDevice*>("context");
 thread_local AclDevice* chosen_device = nullptr;
 thread_local aclrtContext chosen_context = nullptr;
+thread_local uint64_t chosen_in_session = 0;
+
+void choose(AclDevice& device, aclrtContext context = nullptr) {
+    chosen_device = &device;
+    chosen_context = context;
+    chosen_in_session = session.number;
+}
 
 void require_device_id(int32_t id) {
     host();
@@ -35,11 +44,14 @@ void require_device_id(int32_t id) {
 AclDevice& device_with_id(int32_t id) {
     require_device_id(id);
     const std::lock_guard lock(session.mutex);
-    if (!session.devices.contains(id)) {
+    if (!session.by_id.contains(id)) {
         auto [name, native] = host().open(id);
-        session.devices[id] = new AclDevice{id, std::move(name), std::move(native)};
+        AclDevice*& device = session.devices[name];
+        if (!device) device = new AclDevice{id, name, std::move(native)};
+        device->id = id;
+        session.by_id[id] = device;
     }
-    return *session.devices[id];
+    return *session.by_id[id];
 }
 
 void require_no_settings(const char* path) {
@@ -61,13 +73,13 @@ Host& host() {
 
 AclDevice& current_device() {
     host();
-    if (!chosen_device) chosen_device = &device_with_id(0);
+    if (chosen_in_session != session.number) choose(device_with_id(0));
     return *chosen_device;
 }
 
 void wait_for_devices() {
     const std::lock_guard lock(session.mutex);
-    for (const auto& [id, device] : session.devices) device->native->wait();
+    for (const auto& [id, device] : session.by_id) device->native->wait();
 }
 
 }  // namespace cancho::ascend
@@ -80,7 +92,9 @@ aclError aclInit(const char* configPath) {
         if (session.is_open) throw Failure(Cause::kInitialized, "it has been called already");
         require_no_settings(configPath);
         if (!session.host) session.host = &start_host();
-        if (!session.device_count) session.device_count = session.host->device_count();
+        session.device_count = session.host->device_count();
+        session.by_id.clear();
+        ++session.number;
         session.is_open = true;
     });
 }
@@ -102,10 +116,7 @@ aclError aclrtGetDeviceCount(uint32_t* count) {
 }
 
 aclError aclrtSetDevice(int32_t deviceId) {
-    return guarded(__func__, acl_error, [&] {
-        chosen_device = &device_with_id(deviceId);
-        chosen_context = nullptr;
-    });
+    return guarded(__func__, acl_error, [&] { choose(device_with_id(deviceId)); });
 }
 
 aclError aclrtGetDevice(int32_t* deviceId) {
@@ -145,8 +156,8 @@ const char* aclrtGetSocName() {
 aclError aclrtCreateContext(aclrtContext* context, int32_t deviceId) {
     return guarded(__func__, acl_error, [&] {
         non_null(context, "context");
-        chosen_device = &device_with_id(deviceId);
-        *context = chosen_context = contexts.add(std::make_shared<AclDevice*>(chosen_device));
+        AclDevice& device = device_with_id(deviceId);
+        choose(device, *context = contexts.add(std::make_shared<AclDevice*>(&device)));
     });
 }
 
@@ -158,18 +169,14 @@ aclError aclrtDestroyContext(aclrtContext context) {
 }
 
 aclError aclrtSetCurrentContext(aclrtContext context) {
-    return guarded(__func__, acl_error, [&] {
-        chosen_device = *contexts.at(context);
-        chosen_context = context;
-    });
+    return guarded(__func__, acl_error, [&] { choose(**contexts.at(context), context); });
 }
 
 aclError aclrtGetCurrentContext(aclrtContext* context) {
     return guarded(__func__, acl_error, [&] {
         non_null(context, "context");
-        if (!chosen_context) {
-            chosen_context = contexts.add(std::make_shared<AclDevice*>(&current_device()));
-        }
+        AclDevice& device = current_device();
+        if (!chosen_context) choose(device, contexts.add(std::make_shared<AclDevice*>(&device)));
         *context = chosen_context;
     });
 }

@@ -104,6 +104,10 @@ NB_MODULE(_embedding, module) {
              [](Recipe& self, size_t slot, size_t number, int type) {
                  self.steps.emplace_back(Recipe::SetNumber{slot, number, aclDataType(type)});
              })
+        .def("copy",
+             [](Recipe& self, size_t source, size_t offset, size_t target) {
+                 self.steps.emplace_back(Recipe::Copy{source, offset, target});
+             })
         .def("run",
              [](Recipe& self, std::shared_ptr<Plan> plan, std::vector<int32_t> parameters,
                 Slots inputs, Slots outputs) {

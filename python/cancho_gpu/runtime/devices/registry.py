@@ -74,15 +74,21 @@ def open_device(name: str | None, threads: int | None = None) -> Device:
     return _opened[key]
 
 
+def device_names(kind: str) -> list[str]:
+    """The name of each device of a kind. The first is there even if it cannot be used."""
+    count = max(1, _GPU_COUNTS[kind]()) if kind in _GPU_COUNTS else 1
+    return [device_name(kind, ordinal) for ordinal in range(count)]
+
+
 def survey() -> dict[str, Device | Refusal]:
     """Each device, or why it cannot be used.
 
     GPUs after the first are not kept open, since a context takes some of a GPU's memory.
     """
     return {
-        device_name(kind, ordinal): _attempt(kind, ordinal)
+        name: _attempt(kind, ordinal)
         for kind in DEVICES
-        for ordinal in range(max(1, _GPU_COUNTS[kind]()) if kind in _GPU_COUNTS else 1)
+        for ordinal, name in enumerate(device_names(kind))
     }
 
 

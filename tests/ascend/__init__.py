@@ -1,0 +1,1 @@
+"""The tests of libascendcl, through its C functions."""
