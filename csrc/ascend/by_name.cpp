@@ -70,7 +70,8 @@ void execute(const char* name, int input_count, const aclTensorDesc* const* inpu
 
 using namespace cancho::ascend;
 
-aclTensorDesc* aclCreateTensorDesc(aclDataType type, int rank, const int64_t* dims, aclFormat /*format*/) {
+aclTensorDesc* aclCreateTensorDesc(aclDataType type, int rank, const int64_t* dims,
+                                   aclFormat /*format*/) {
     return result_of(__func__, [&] {
         return descs.add<aclTensorDesc>(
             std::make_shared<TensorLayout>(type, dims, static_cast<uint64_t>(rank), nullptr));
@@ -87,7 +88,8 @@ void aclDestroyTensorDesc(const aclTensorDesc* desc) {
 
 aclDataBuffer* aclCreateDataBuffer(void* data, size_t bytes) {
     return result_of(__func__, [&] {
-        return data_buffers.add<aclDataBuffer>(std::make_shared<DataBuffer>(DataBuffer{data, bytes}));
+        return data_buffers.add<aclDataBuffer>(
+            std::make_shared<DataBuffer>(DataBuffer{data, bytes}));
     });
 }
 
@@ -96,11 +98,13 @@ aclError aclDestroyDataBuffer(const aclDataBuffer* buffer) {
 }
 
 aclopAttr* aclopCreateAttr() {
-    return result_of(__func__, [] { return attribute_sets.add<aclopAttr>(std::make_shared<Attributes>()); });
+    return result_of(__func__,
+                     [] { return attribute_sets.add<aclopAttr>(std::make_shared<Attributes>()); });
 }
 
 aclError aclopSetAttrBool(aclopAttr* attr, const char* name, uint8_t value) {
-    return guarded(__func__, acl_error, [&] { set_attribute(attr, name, Number(int64_t{value != 0})); });
+    return guarded(__func__, acl_error,
+                   [&] { set_attribute(attr, name, Number(int64_t{value != 0})); });
 }
 
 aclError aclopSetAttrInt(aclopAttr* attr, const char* name, int64_t value) {
@@ -127,7 +131,8 @@ aclError aclopExecuteV2(const char* name, int inputCount, aclTensorDesc* inputDe
                         aclDataBuffer* inputs[], int outputCount, aclTensorDesc* outputDescs[],
                         aclDataBuffer* outputs[], aclopAttr* attr, aclrtStream stream) {
     return guarded(__func__, acl_error, [&] {
-        execute(name, inputCount, inputDescs, inputs, outputCount, outputDescs, outputs, attr, stream);
+        execute(name, inputCount, inputDescs, inputs, outputCount, outputDescs, outputs, attr,
+                stream);
     });
 }
 
@@ -140,6 +145,7 @@ aclError aclopCompileAndExecute(const char* name, int inputCount,
                                 const char* path, aclrtStream stream) {
     return guarded(__func__, acl_error, [&] {
         require(!path, "only the library's own operators exist, so `path` must be null");
-        execute(name, inputCount, inputDescs, inputs, outputCount, outputDescs, outputs, attr, stream);
+        execute(name, inputCount, inputDescs, inputs, outputCount, outputDescs, outputs, attr,
+                stream);
     });
 }

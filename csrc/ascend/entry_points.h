@@ -10,7 +10,18 @@ namespace cancho::ascend {
 
 // An argument of any C type that an operator takes.
 struct CArgument {
-    enum class Kind { kTensor, kScalar, kIntArray, kList, kArray, kCount, kText, kGroup, kInteger, kReal };
+    enum class Kind {
+        kTensor,
+        kScalar,
+        kIntArray,
+        kList,
+        kArray,
+        kCount,
+        kText,
+        kGroup,
+        kInteger,
+        kReal
+    };
 
     CArgument(const aclTensor* value) : kind(Kind::kTensor), pointer(value) {}
     CArgument(aclTensor* value) : kind(Kind::kTensor), pointer(value) {}
@@ -37,23 +48,26 @@ struct CArgument {
 
 struct Operator {
     const char* name;
-    const char* parameters;  // their names, as "(a,b)"
+    const char* parameters;                         // their names, as "(a,b)"
     std::atomic<int64_t> run_time_parameters = -1;  // as `Host` gives them, once it has been asked
 };
 
-aclnnStatus first_phase(Operator& op, const char* function, std::initializer_list<CArgument> arguments,
-                        uint64_t* workspace_size, aclOpExecutor** executor);
+aclnnStatus first_phase(Operator& op, const char* function,
+                        std::initializer_list<CArgument> arguments, uint64_t* workspace_size,
+                        aclOpExecutor** executor);
 aclnnStatus second_phase(const Operator& op, const char* function, aclOpExecutor* executor,
                          aclrtStream stream);
 
 }  // namespace cancho::ascend
 
 #define WITHOUT_PARENTHESES(...) __VA_ARGS__
-#define DEFINE_OPERATOR(name, arguments, ...) \
-    static constinit cancho::ascend::Operator operator_##name{#name, #arguments}; \
-    aclnnStatus aclnn##name##GetWorkspaceSize(__VA_ARGS__, uint64_t* workspaceSize, aclOpExecutor** executor) { \
-        return first_phase(operator_##name, __func__, {WITHOUT_PARENTHESES arguments}, workspaceSize, executor); \
-    } \
+#define DEFINE_OPERATOR(name, arguments, ...)                                               \
+    static constinit cancho::ascend::Operator operator_##name{#name, #arguments};           \
+    aclnnStatus aclnn##name##GetWorkspaceSize(__VA_ARGS__, uint64_t* workspaceSize,         \
+                                              aclOpExecutor** executor) {                   \
+        return first_phase(operator_##name, __func__, {WITHOUT_PARENTHESES arguments},      \
+                           workspaceSize, executor);                                        \
+    }                                                                                       \
     aclnnStatus aclnn##name(void*, uint64_t, aclOpExecutor* executor, aclrtStream stream) { \
-        return second_phase(operator_##name, __func__, executor, stream); \
+        return second_phase(operator_##name, __func__, executor, stream);                   \
     }

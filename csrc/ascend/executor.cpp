@@ -19,7 +19,9 @@ class Execution {
 
     void operator()(const Recipe::SetNumber& step) {
         const Number& number = executor_.numbers[step.number];
-        const auto write = [&](auto value) { slots_[step.slot].buffer->write(0, &value, sizeof value); };
+        const auto write = [&](auto value) {
+            slots_[step.slot].buffer->write(0, &value, sizeof value);
+        };
         if (step.type == ACL_FLOAT) return write(static_cast<float>(number.real));
         return step.type == ACL_DOUBLE ? write(number.real) : write(number.integer);
     }

@@ -37,9 +37,8 @@ std::string shell_quoted(const std::string& word) {
 }
 
 [[noreturn]] void refuse(const std::string& problem) {
-    throw Failure(Cause::kRuntime,
-                  problem + "; set CANCHO_GPU_PYTHON to a " PYTHON_NAME
-                            " that has cancho-gpu and a shared libpython");
+    throw Failure(Cause::kRuntime, problem + "; set CANCHO_GPU_PYTHON to a " PYTHON_NAME
+                                             " that has cancho-gpu and a shared libpython");
 }
 
 // Asks a Python for the path of its shared library.
@@ -68,7 +67,8 @@ void* load(const std::string& path, int scope) {
 }  // namespace
 
 Host& start_host() {
-    const auto is_initialized = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "Py_IsInitialized"));
+    const auto is_initialized =
+        reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "Py_IsInitialized"));
     const bool is_running = is_initialized && is_initialized();
     const std::string executable = python_executable();
     // Extension modules find Python's symbols in the global scope.

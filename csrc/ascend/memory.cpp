@@ -29,7 +29,8 @@ class Allocations {
         const std::lock_guard lock(mutex_);
         auto entry = ranges_.extract(reinterpret_cast<uintptr_t>(non_null(address, "address")));
         if (!entry) {
-            throw Failure(Cause::kInvalid, "the address is not from `" + maker_ + "`, or was freed");
+            throw Failure(Cause::kInvalid,
+                          "the address is not from `" + maker_ + "`, or was freed");
         }
         freed = std::move(entry.mapped());
     }
@@ -44,9 +45,9 @@ class Allocations {
         const size_t offset = start - base;
         if (offset >= whole.buffer->size()) return {};
         if (const size_t left = whole.bytes - offset; bytes > left) {
-            throw Failure(Cause::kInvalid, std::string("`") + name + "` needs " +
-                                               std::to_string(bytes) + " bytes, but its memory has " +
-                                               std::to_string(left));
+            throw Failure(Cause::kInvalid,
+                          std::string("`") + name + "` needs " + std::to_string(bytes) +
+                              " bytes, but its memory has " + std::to_string(left));
         }
         return {whole.buffer, offset, bytes, whole.device};
     }
@@ -64,8 +65,9 @@ Allocations& on_host = *new Allocations("aclrtMallocHost");
 DeviceRange end_of_copy(const void* address, size_t bytes, bool is_device, const char* name) {
     if (is_device) return device_range(address, bytes, name);
     if (on_devices.find(address, 0, name).buffer) {
-        throw Failure(Cause::kInvalid, std::string("`") + name +
-                                           "` is device memory, but the copy's kind says the host's");
+        throw Failure(
+            Cause::kInvalid,
+            std::string("`") + name + "` is device memory, but the copy's kind says the host's");
     }
     DeviceRange range = on_host.find(address, bytes, name);
     if (range.buffer) return range;
@@ -87,7 +89,8 @@ Task copying(void* to, size_t to_pitch, const void* from, size_t from_pitch, siz
     if (width == 0 || height == 0) return [] {};
     const bool to_device = kind == ACL_MEMCPY_HOST_TO_DEVICE || kind == ACL_MEMCPY_DEVICE_TO_DEVICE;
     const bool from_device = number >= ACL_MEMCPY_DEVICE_TO_HOST;
-    const DeviceRange target = end_of_copy(to, pitched_bytes(to_pitch, width, height), to_device, "to");
+    const DeviceRange target =
+        end_of_copy(to, pitched_bytes(to_pitch, width, height), to_device, "to");
     const DeviceRange source =
         end_of_copy(from, pitched_bytes(from_pitch, width, height), from_device, "from");
     if (to == from && to_pitch == from_pitch) return [] {};
@@ -96,9 +99,11 @@ Task copying(void* to, size_t to_pitch, const void* from, size_t from_pitch, siz
         for (size_t row = 0; row < height; ++row) {
             const size_t to_offset = target.offset + row * to_pitch;
             if (from_device) {
-                target.buffer->copy(to_offset, *source.buffer, source.offset + row * from_pitch, width);
+                target.buffer->copy(to_offset, *source.buffer, source.offset + row * from_pitch,
+                                    width);
             } else {
-                target.buffer->write(to_offset, static_cast<const char*>(from) + row * from_pitch, width);
+                target.buffer->write(to_offset, static_cast<const char*>(from) + row * from_pitch,
+                                     width);
             }
         }
     };
@@ -123,7 +128,8 @@ Task filling(void* to, size_t capacity, int32_t value, size_t bytes) {
     return [=] {
         const std::string piece(std::min<size_t>(bytes, 1 << 20), static_cast<char>(value));
         for (size_t done = 0; done < bytes; done += piece.size()) {
-            target.buffer->write(target.offset + done, piece.data(), std::min(piece.size(), bytes - done));
+            target.buffer->write(target.offset + done, piece.data(),
+                                 std::min(piece.size(), bytes - done));
         }
     };
 }
@@ -134,8 +140,9 @@ DeviceRange device_range(const void* address, size_t bytes, const char* name) {
     if (bytes == 0) return {};
     DeviceRange range = on_devices.find(address, bytes, name);
     if (!range.buffer) {
-        throw Failure(Cause::kInvalid, std::string("`") + name +
-                                           "` is not in memory from `aclrtMalloc`, or that was freed");
+        throw Failure(
+            Cause::kInvalid,
+            std::string("`") + name + "` is not in memory from `aclrtMalloc`, or that was freed");
     }
     return range;
 }
@@ -149,7 +156,8 @@ aclError aclrtMalloc(void** address, size_t bytes, aclrtMemMallocPolicy /*policy
         non_null(address, "address");
         if (bytes > PTRDIFF_MAX) throw std::bad_alloc();
         AclDevice& device = current_device();
-        *address = on_devices.add(device.native->allocate(std::max<size_t>(bytes, 1)), bytes, &device);
+        *address =
+            on_devices.add(device.native->allocate(std::max<size_t>(bytes, 1)), bytes, &device);
     });
 }
 
@@ -170,13 +178,15 @@ aclError aclrtFreeHost(void* address) {
     return guarded(__func__, acl_error, [&] { on_host.remove(address); });
 }
 
-aclError aclrtMemcpy(void* to, size_t capacity, const void* from, size_t bytes, aclrtMemcpyKind kind) {
+aclError aclrtMemcpy(void* to, size_t capacity, const void* from, size_t bytes,
+                     aclrtMemcpyKind kind) {
     return guarded(__func__, acl_error, [&] { copying(to, capacity, from, bytes, kind)(); });
 }
 
 aclError aclrtMemcpyAsync(void* to, size_t capacity, const void* from, size_t bytes,
                           aclrtMemcpyKind kind, aclrtStream stream) {
-    return guarded(__func__, acl_error, [&] { submit(stream, copying(to, capacity, from, bytes, kind)); });
+    return guarded(__func__, acl_error,
+                   [&] { submit(stream, copying(to, capacity, from, bytes, kind)); });
 }
 
 aclError aclrtMemcpy2d(void* to, size_t toPitch, const void* from, size_t fromPitch, size_t width,
@@ -196,6 +206,8 @@ aclError aclrtMemset(void* to, size_t capacity, int32_t value, size_t bytes) {
     return guarded(__func__, acl_error, [&] { filling(to, capacity, value, bytes)(); });
 }
 
-aclError aclrtMemsetAsync(void* to, size_t capacity, int32_t value, size_t bytes, aclrtStream stream) {
-    return guarded(__func__, acl_error, [&] { submit(stream, filling(to, capacity, value, bytes)); });
+aclError aclrtMemsetAsync(void* to, size_t capacity, int32_t value, size_t bytes,
+                          aclrtStream stream) {
+    return guarded(__func__, acl_error,
+                   [&] { submit(stream, filling(to, capacity, value, bytes)); });
 }

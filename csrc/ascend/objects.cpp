@@ -63,7 +63,8 @@ Number number_at(const void* value, aclDataType type) {
             return number;
         }
         default:
-            throw Failure(Cause::kUnsupportedType, "a scalar cannot have type " + std::to_string(type));
+            throw Failure(Cause::kUnsupportedType,
+                          "a scalar cannot have type " + std::to_string(type));
     }
 }
 
@@ -90,16 +91,33 @@ Handles<std::vector<const aclTensor*>>& tensor_lists =
 
 size_t bits_of(aclDataType type) {
     switch (type) {
-        case ACL_INT4: case ACL_FLOAT4_E2M1: case ACL_FLOAT4_E1M2:
+        case ACL_INT4:
+        case ACL_FLOAT4_E2M1:
+        case ACL_FLOAT4_E1M2:
             return 4;
-        case ACL_INT8: case ACL_UINT8: case ACL_BOOL: case ACL_FLOAT8_E5M2: case ACL_FLOAT8_E4M3FN:
-        case ACL_FLOAT8_E8M0: case ACL_HIFLOAT8: case ACL_FLOAT6_E2M3: case ACL_FLOAT6_E3M2:
+        case ACL_INT8:
+        case ACL_UINT8:
+        case ACL_BOOL:
+        case ACL_FLOAT8_E5M2:
+        case ACL_FLOAT8_E4M3FN:
+        case ACL_FLOAT8_E8M0:
+        case ACL_HIFLOAT8:
+        case ACL_FLOAT6_E2M3:
+        case ACL_FLOAT6_E3M2:
             return 8;
-        case ACL_FLOAT16: case ACL_BF16: case ACL_INT16: case ACL_UINT16:
+        case ACL_FLOAT16:
+        case ACL_BF16:
+        case ACL_INT16:
+        case ACL_UINT16:
             return 16;
-        case ACL_FLOAT: case ACL_INT32: case ACL_UINT32:
+        case ACL_FLOAT:
+        case ACL_INT32:
+        case ACL_UINT32:
             return 32;
-        case ACL_DOUBLE: case ACL_INT64: case ACL_UINT64: case ACL_COMPLEX64:
+        case ACL_DOUBLE:
+        case ACL_INT64:
+        case ACL_UINT64:
+        case ACL_COMPLEX64:
             return 64;
         case ACL_COMPLEX128:
             return 128;
@@ -143,9 +161,11 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewRank, aclDataTy
     return result_of(__func__, [&] {
         TensorLayout layout(type, viewDims, viewRank, strides);
         require(offset >= 0 && offset <= kMaxExtent, "the offset is negative, or too large");
-        require(static_cast<size_t>(offset) * bits_of(type) % 8 == 0, "the offset is within a byte");
+        require(static_cast<size_t>(offset) * bits_of(type) % 8 == 0,
+                "the offset is within a byte");
         if (storageDims && layout.extent) {
-            require(offset + layout.extent <= TensorLayout(type, storageDims, storageRank, nullptr).extent,
+            require(offset + layout.extent <=
+                        TensorLayout(type, storageDims, storageRank, nullptr).extent,
                     "the view reaches beyond its storage's dimensions");
         }
         return tensors.add<aclTensor>(
@@ -155,7 +175,8 @@ aclTensor* aclCreateTensor(const int64_t* viewDims, uint64_t viewRank, aclDataTy
 
 aclScalar* aclCreateScalar(void* value, aclDataType type) {
     return result_of(__func__, [&] {
-        return scalars.add<aclScalar>(std::make_shared<Number>(number_at(non_null(value, "value"), type)));
+        return scalars.add<aclScalar>(
+            std::make_shared<Number>(number_at(non_null(value, "value"), type)));
     });
 }
 
@@ -179,32 +200,42 @@ aclnnStatus aclDestroyTensor(const aclTensor* tensor) { return destroy(__func__,
 
 aclnnStatus aclDestroyScalar(const aclScalar* scalar) { return destroy(__func__, scalars, scalar); }
 
-aclnnStatus aclDestroyIntArray(const aclIntArray* array) { return destroy(__func__, int_arrays, array); }
+aclnnStatus aclDestroyIntArray(const aclIntArray* array) {
+    return destroy(__func__, int_arrays, array);
+}
 
-aclnnStatus aclDestroyTensorList(const aclTensorList* list) { return destroy(__func__, tensor_lists, list); }
+aclnnStatus aclDestroyTensorList(const aclTensorList* list) {
+    return destroy(__func__, tensor_lists, list);
+}
 
 aclnnStatus aclGetViewShape(const aclTensor* tensor, int64_t** dims, uint64_t* rank) {
-    return guarded(__func__, aclnn_status, [&] { hand_out(tensors.at(tensor)->layout.shape, dims, rank); });
+    return guarded(__func__, aclnn_status,
+                   [&] { hand_out(tensors.at(tensor)->layout.shape, dims, rank); });
 }
 
 aclnnStatus aclGetViewStrides(const aclTensor* tensor, int64_t** strides, uint64_t* rank) {
-    return guarded(__func__, aclnn_status, [&] { hand_out(tensors.at(tensor)->layout.strides, strides, rank); });
+    return guarded(__func__, aclnn_status,
+                   [&] { hand_out(tensors.at(tensor)->layout.strides, strides, rank); });
 }
 
 aclnnStatus aclGetViewOffset(const aclTensor* tensor, int64_t* offset) {
-    return guarded(__func__, aclnn_status, [&] { *non_null(offset, "offset") = tensors.at(tensor)->offset; });
+    return guarded(__func__, aclnn_status,
+                   [&] { *non_null(offset, "offset") = tensors.at(tensor)->offset; });
 }
 
 aclnnStatus aclGetDataType(const aclTensor* tensor, aclDataType* type) {
-    return guarded(__func__, aclnn_status, [&] { *non_null(type, "type") = tensors.at(tensor)->layout.type; });
+    return guarded(__func__, aclnn_status,
+                   [&] { *non_null(type, "type") = tensors.at(tensor)->layout.type; });
 }
 
 aclnnStatus aclGetFormat(const aclTensor* tensor, aclFormat* format) {
-    return guarded(__func__, aclnn_status, [&] { *non_null(format, "format") = tensors.at(tensor)->format; });
+    return guarded(__func__, aclnn_status,
+                   [&] { *non_null(format, "format") = tensors.at(tensor)->format; });
 }
 
 aclnnStatus aclGetRawTensorAddr(const aclTensor* tensor, void** data) {
-    return guarded(__func__, aclnn_status, [&] { *non_null(data, "data") = tensors.at(tensor)->data; });
+    return guarded(__func__, aclnn_status,
+                   [&] { *non_null(data, "data") = tensors.at(tensor)->data; });
 }
 
 aclnnStatus aclSetRawTensorAddr(aclTensor* tensor, void* data) {
@@ -212,11 +243,13 @@ aclnnStatus aclSetRawTensorAddr(aclTensor* tensor, void* data) {
 }
 
 aclnnStatus aclGetIntArraySize(const aclIntArray* array, uint64_t* count) {
-    return guarded(__func__, aclnn_status, [&] { *non_null(count, "count") = int_arrays.at(array)->size(); });
+    return guarded(__func__, aclnn_status,
+                   [&] { *non_null(count, "count") = int_arrays.at(array)->size(); });
 }
 
 aclnnStatus aclGetTensorListSize(const aclTensorList* list, uint64_t* count) {
-    return guarded(__func__, aclnn_status, [&] { *non_null(count, "count") = tensor_lists.at(list)->size(); });
+    return guarded(__func__, aclnn_status,
+                   [&] { *non_null(count, "count") = tensor_lists.at(list)->size(); });
 }
 
 aclTensor* aclGetTensorListElement(const aclTensorList* list, uint64_t index) {

@@ -51,8 +51,9 @@ std::string parameter_name(const Operator& op, ptrdiff_t position) {
 
 }  // namespace
 
-aclnnStatus first_phase(Operator& op, const char* function, std::initializer_list<CArgument> arguments,
-                        uint64_t* workspace_size, aclOpExecutor** executor) {
+aclnnStatus first_phase(Operator& op, const char* function,
+                        std::initializer_list<CArgument> arguments, uint64_t* workspace_size,
+                        aclOpExecutor** executor) {
     return guarded(function, aclnn_status, [&] {
         *non_null(executor, "executor") = nullptr;
         *non_null(workspace_size, "workspaceSize") = 0;
@@ -78,7 +79,8 @@ aclnnStatus second_phase(const Operator& op, const char* function, aclOpExecutor
     return guarded(function, aclnn_status, [&] {
         const auto call = prepared_calls.at(executor);
         if (call->op != &op) {
-            throw Failure(Cause::kInvalid, std::string("the executor is aclnn") + call->op->name + "'s");
+            throw Failure(Cause::kInvalid,
+                          std::string("the executor is aclnn") + call->op->name + "'s");
         }
         if (!call->is_repeatable) prepared_calls.remove(executor);
         submit(stream, [ready = call->executor] { ready->run(); });
@@ -90,7 +92,8 @@ aclnnStatus second_phase(const Operator& op, const char* function, aclOpExecutor
 using namespace cancho::ascend;
 
 aclnnStatus aclSetAclOpExecutorRepeatable(aclOpExecutor* executor) {
-    return guarded(__func__, aclnn_status, [&] { prepared_calls.at(executor)->is_repeatable = true; });
+    return guarded(__func__, aclnn_status,
+                   [&] { prepared_calls.at(executor)->is_repeatable = true; });
 }
 
 aclnnStatus aclDestroyAclOpExecutor(aclOpExecutor* executor) {

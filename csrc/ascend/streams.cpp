@@ -182,7 +182,8 @@ aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode /*mode*/) 
     });
 }
 
-aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status, aclmdlRI* graph) {
+aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status,
+                                aclmdlRI* graph) {
     return guarded(__func__, acl_error, [&] {
         const auto asked = stream_at(stream);
         const std::lock_guard lock(streams_mutex);

@@ -4,7 +4,18 @@ import contextlib
 import ctypes
 import functools
 import re
-from ctypes import byref, c_bool, c_char_p, c_double, c_float, c_int, c_int8, c_int64, c_uint64, c_void_p
+from ctypes import (
+    byref,
+    c_bool,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int8,
+    c_int64,
+    c_uint64,
+    c_void_p,
+)
 from pathlib import Path
 
 import torch
@@ -43,11 +54,17 @@ def _declare(function, result, parameters):
 def library():
     """The library, with each function's types as its installed headers declare them."""
     loaded = ctypes.CDLL(str(next((HOME / "lib").glob("libascendcl.*"))))
-    text = " ".join(" ".join(path.read_text().split()) for path in (HOME / "include").glob("acl*/*.h"))
+    text = " ".join(
+        " ".join(path.read_text().split()) for path in (HOME / "include").glob("acl*/*.h")
+    )
     for result, name, parameters in re.findall(r"ACL_API ([\w* ]+) (acl\w+)\(([^)#]*)\);", text):
         _declare(getattr(loaded, name), result, parameters)
     for name, parameters in re.findall(r"ACLNN_OPERATOR\(([A-Z]\w*), ([^)]*)\)", text):
-        _declare(getattr(loaded, f"aclnn{name}GetWorkspaceSize"), "int", f"{parameters}, void* a, void* b")
+        _declare(
+            getattr(loaded, f"aclnn{name}GetWorkspaceSize"),
+            "int",
+            f"{parameters}, void* a, void* b",
+        )
         _declare(getattr(loaded, f"aclnn{name}"), "int", "void* a, uint64_t b, void* c, void* d")
     return loaded
 
@@ -79,7 +96,9 @@ class DeviceTensor:
     def __init__(self, host):
         acl = library()
         self.storage = host.untyped_storage().clone()
-        self.host = torch.empty(0, dtype=host.dtype).set_(self.storage, host.storage_offset(), host.shape, host.stride())
+        self.host = torch.empty(0, dtype=host.dtype).set_(
+            self.storage, host.storage_offset(), host.shape, host.stride()
+        )
         size = self.storage.nbytes()
         self.address = made(acl.aclrtMalloc, size, 0)
         ok(acl.aclrtMemcpy(self.address, size, self.storage.data_ptr(), size, TO_DEVICE))
@@ -88,7 +107,15 @@ class DeviceTensor:
     def view(self, shape, strides, offset=0):
         count = integers([self.storage.nbytes() // self.host.element_size()])
         handle = library().aclCreateTensor(
-            integers(shape), len(shape), TYPES[self.host.dtype], integers(strides), offset, ND, count, 1, self.address
+            integers(shape),
+            len(shape),
+            TYPES[self.host.dtype],
+            integers(strides),
+            offset,
+            ND,
+            count,
+            1,
+            self.address,
         )
         ok(not handle)
         return handle
@@ -118,7 +145,11 @@ def _c_arguments(c_type, value):
         return [None]
     if "aclTensor" in c_type and isinstance(value, list):
         handles = (c_void_p * len(value))(*(x.handle for x in value))
-        return [acl.aclCreateTensorList(handles, len(value))] if "List" in c_type else [handles, len(value)]
+        return (
+            [acl.aclCreateTensorList(handles, len(value))]
+            if "List" in c_type
+            else [handles, len(value)]
+        )
     if "aclScalar" in c_type:
         return [scalar(value)]
     if "aclIntArray" in c_type:
@@ -129,7 +160,9 @@ def _c_arguments(c_type, value):
 def prepare(name, *values):
     """An operator's first phase, which gives its executor."""
     pairs = zip(OPERATORS[name].parameters, values, strict=True)
-    arguments = [each for parameter, value in pairs for each in _c_arguments(parameter.kind.c_type, value)]
+    arguments = [
+        each for parameter, value in pairs for each in _c_arguments(parameter.kind.c_type, value)
+    ]
     first_phase = getattr(library(), f"aclnn{name}GetWorkspaceSize")
     ok(first_phase(*arguments, byref(c_uint64()), byref(executor := c_void_p())))
     return executor
@@ -148,7 +181,10 @@ def each_tensor(function, value):
 
 def run(name, values):
     """Calls an operator on the host's values, by name, and gives all of them as they then are."""
-    on_device = {each.name: each_tensor(DeviceTensor, values[each.name]) for each in OPERATORS[name].parameters}
+    on_device = {
+        each.name: each_tensor(DeviceTensor, values[each.name])
+        for each in OPERATORS[name].parameters
+    }
     try:
         call(name, *on_device.values())
         return {key: each_tensor(DeviceTensor.read, value) for key, value in on_device.items()}

@@ -66,7 +66,9 @@ def assert_close(found, expected, dtype=None):
     largest = float(expected.nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
     rounding = torch.finfo(found.dtype)
     atol = 2e-5 * largest + rounding.smallest_normal * rounding.eps
-    return torch.testing.assert_close(found.double(), expected, rtol=rounding.eps, atol=atol, equal_nan=True)
+    return torch.testing.assert_close(
+        found.double(), expected, rtol=rounding.eps, atol=atol, equal_nan=True
+    )
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,15 @@ def _drawn(parameter, given, draw):
 
 
 def _written_case(entry, oracle, judge, dtypes, arguments):
-    assert arguments.keys() <= {each.name for each in entry.parameters}, f"{entry.name} lacks a parameter"
+    assert arguments.keys() <= {each.name for each in entry.parameters}, (
+        f"{entry.name} lacks a parameter"
+    )
 
     def draw_all(draw):
         return {
-            each.name: _drawn(each, arguments[each.name] if each.name in arguments else _default(each, draw), draw)
+            each.name: _drawn(
+                each, arguments[each.name] if each.name in arguments else _default(each, draw), draw
+            )
             for each in entry.parameters
         }
 
@@ -126,7 +132,13 @@ def _written_case(entry, oracle, judge, dtypes, arguments):
             wanted = inspect.signature(oracle).parameters
             results = oracle(**{name: values[name] for name in wanted if name in values})
         else:
-            results = oracle(*(values[name] for name, kind, _ in entry.parameters if kind.role is not ParameterRole.OUTPUT))
+            results = oracle(
+                *(
+                    values[name]
+                    for name, kind, _ in entry.parameters
+                    if kind.role is not ParameterRole.OUTPUT
+                )
+            )
         return dict(zip(entry.written, results if entry.written[1:] else [results], strict=True))
 
     return Case(draw_all, expect, judge, dtypes, entry.name)
@@ -136,8 +148,16 @@ def _with_changed_kinds(entry, base):
     """The base's case, with numbers for tensors or tensors for numbers, as the entry takes them."""
     before = {name: kind for name, kind, _ in entry.derivation.base.parameters}
     now = {name: kind for name, kind, _ in entry.parameters if name in before}
-    numbers = [name for name, kind in now.items() if before[name].is_read and not kind.is_read and not kind.is_written]
-    tensors = [name for name, kind in now.items() if kind.is_read and not before[name].is_read and not before[name].is_written]
+    numbers = [
+        name
+        for name, kind in now.items()
+        if before[name].is_read and not kind.is_read and not kind.is_written
+    ]
+    tensors = [
+        name
+        for name, kind in now.items()
+        if kind.is_read and not before[name].is_read and not before[name].is_written
+    ]
 
     def draw_all(draw):
         values = base.draw(draw) | entry.derivation.fixed
@@ -163,7 +183,9 @@ def _in_place(entry, base):
 
     def expect(values):
         results = base.expect(values)
-        return results | {target: results[entry.derivation.base.written[0]].to(values[target].dtype)}
+        return results | {
+            target: results[entry.derivation.base.written[0]].to(values[target].dtype)
+        }
 
     return replace(base, expect=expect)
 
@@ -179,7 +201,10 @@ def _foreach(entry, base):
         return members[0] | gathered | firsts
 
     def expect(values):
-        results = [base.expect(values | {name: values[name][at] for name in lists + vectors}) for at in range(3)]
+        results = [
+            base.expect(values | {name: values[name][at] for name in lists + vectors})
+            for at in range(3)
+        ]
         return {name: [each[name] for each in results] for name in entry.written}
 
     return replace(base, draw=draw_all, expect=expect)
@@ -187,7 +212,11 @@ def _foreach(entry, base):
 
 def _backward(entry, base):
     forward = entry.derivation.base
-    arriving = [name for name in forward.written if any(f"grad_{name}" == each.name for each in entry.parameters)]
+    arriving = [
+        name
+        for name in forward.written
+        if any(f"grad_{name}" == each.name for each in entry.parameters)
+    ]
 
     def draw_all(draw):
         values = base.draw(draw)
@@ -196,10 +225,20 @@ def _backward(entry, base):
 
     def expect(values):
         names = [name.removeprefix("grad_") for name in entry.written]
-        varied = {name: values[name].clone().requires_grad_() for name in names if values[name] is not None}
+        varied = {
+            name: values[name].clone().requires_grad_()
+            for name in names
+            if values[name] is not None
+        }
         results = base.expect(values | varied)
         loss = sum((results[name] * values[f"grad_{name}"]).sum() for name in arriving)
-        found = dict(zip(varied, torch.autograd.grad(loss, list(varied.values()), materialize_grads=True), strict=True))
+        found = dict(
+            zip(
+                varied,
+                torch.autograd.grad(loss, list(varied.values()), materialize_grads=True),
+                strict=True,
+            )
+        )
         return {f"grad_{name}": found.get(name) for name in names}
 
     return replace(base, draw=draw_all, expect=expect, judge=None)
@@ -209,14 +248,23 @@ def _applies(entry, base):
     """Whether a case of the base suits the derived operator: only floats have gradients, and a result
     that is written in place has its input's shape."""
     values = base.draw(Draw(0))
-    first = next((values[name] for name, kind, _ in entry.derivation.base.parameters if kind.is_read), None)
+    first = next(
+        (values[name] for name, kind, _ in entry.derivation.base.parameters if kind.is_read), None
+    )
     if entry.derivation.how == "in_place":
         result = base.expect(values)[entry.derivation.base.written[0]]
-        return result.shape == first.shape and (first.is_floating_point() or not result.is_floating_point())
+        return result.shape == first.shape and (
+            first.is_floating_point() or not result.is_floating_point()
+        )
     return entry.derivation.how != "backward" or first.is_floating_point()
 
 
-_DERIVED = {"variant": lambda _, base: base, "in_place": _in_place, "foreach": _foreach, "backward": _backward}
+_DERIVED = {
+    "variant": lambda _, base: base,
+    "in_place": _in_place,
+    "foreach": _foreach,
+    "backward": _backward,
+}
 
 
 def cases_of(entry):

@@ -57,7 +57,11 @@ def hold(entry, case, seed):
     expected = case.expect(values)
     given = {}
     for name, kind, _ in entry.parameters:
-        value = client.each_tensor(_unwritten, expected[name]) if kind.is_written and not kind.is_read else values[name]
+        value = (
+            client.each_tensor(_unwritten, expected[name])
+            if kind.is_written and not kind.is_read
+            else values[name]
+        )
         given[name] = client.each_tensor(lambda x: _placed(x, dtype, is_strided), value)
 
     found = client.run(entry.name, given)
@@ -68,7 +72,9 @@ def hold(entry, case, seed):
         if found[name] is None or not (kind.is_read or kind.is_written):
             continue
         wanted = _members(expected[name] if kind.is_written else given[name])
-        for before, after, right in zip(_members(given[name]), _members(found[name]), wanted, strict=True):
+        for before, after, right in zip(
+            _members(given[name]), _members(found[name]), wanted, strict=True
+        ):
             if not (case.judge and kind.is_written):
                 assert_close(after, right.detach())
             before.copy_(after)  # so all that may still differ is what lies around the tensor
@@ -78,10 +84,12 @@ def hold(entry, case, seed):
 @pytest.mark.parametrize(("name", "on"), _runs())
 def test_an_operator_agrees_with_pytorch(name, on, request, monkeypatch):
     entry = OPERATORS[name]
-    compile_without_optimising(on, None, monkeypatch)
+    compile_without_optimising(on, request.config, monkeypatch)
     every = cases_of(entry)
     with client.session(on, monkeypatch):
-        for number, case in enumerate(every if on == "cpu" and request.config.getoption("--long") else every[:1]):
+        for number, case in enumerate(
+            every if on == "cpu" and request.config.getoption("--long") else every[:1]
+        ):
             hold(entry, case, f"{case.seed} {number}")
 
 

@@ -17,7 +17,8 @@ class PythonHost : public Host {
     int32_t device_count() override { return ask<int32_t>("device_count"); }
 
     OpenDevice open(int32_t id) override {
-        auto [name, device] = ask<std::pair<std::string, std::shared_ptr<Device>>>("open_by_id", id);
+        auto [name, device] =
+            ask<std::pair<std::string, std::shared_ptr<Device>>>("open_by_id", id);
         return {std::move(name), std::move(device)};
     }
 

@@ -253,6 +253,12 @@ class Executable:
         if tag := int(record[0]):
             raise self._buffers.faults[tag].exception(record, sizes)
 
+    def _native_plan(self, values: Values) -> _native.Plan:
+        """The plan, with room for these run-time lengths, for a caller that replays it natively."""
+        self._buffers.grow(dict(zip(self._graph.sizes, values, strict=True)))
+        self._recording.reserve(values)
+        return self._recording.native
+
     def _enqueue(self, values: Values, buffers: Buffers, stream: ForeignStream) -> None:
         needed = self._buffers.bytes_at(dict(zip(self._graph.sizes, values, strict=True)))
         temporaries = {buffer: stream.allocate(size) for buffer, size in needed}

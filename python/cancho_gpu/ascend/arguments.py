@@ -82,7 +82,9 @@ def parse_signature(text: str) -> tuple[str, list[Any], int]:
             return TensorArgument(next(slots), element_type(code), tuple(shape), tuple(strides))
         if tag == "number":
             return NumberArgument(next(positions), value)
-        return RankGroup(*value) if tag == "group" else struct.unpack("d", struct.pack("q", value))[0]
+        return (
+            RankGroup(*value) if tag == "group" else struct.unpack("d", struct.pack("q", value))[0]
+        )
 
     name, *arguments = json.loads(text, object_hook=decoded)
     return name, arguments, next(slots)

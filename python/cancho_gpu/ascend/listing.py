@@ -48,7 +48,9 @@ def c_parameters(entry: AclOperator) -> str:
 
 
 def header() -> str:
-    lines = (f"ACLNN_OPERATOR({name}, {c_parameters(OPERATORS[name])})" for name in sorted(OPERATORS))
+    lines = (
+        f"ACLNN_OPERATOR({name}, {c_parameters(OPERATORS[name])})" for name in sorted(OPERATORS)
+    )
     return _HEADER.format("\n".join(lines))
 
 

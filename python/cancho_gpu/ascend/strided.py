@@ -31,11 +31,15 @@ def merged(span: Array, values: Array, tensor: TensorArgument) -> Array:
     rest = hlo.iota(**{span.axes[0]: tensor.extent})
     is_element = rest >= 0
     coordinates = {}
-    for stride, length, axis in sorted(zip(tensor.strides, tensor.shape, values.axes, strict=True), reverse=True):
+    for stride, length, axis in sorted(
+        zip(tensor.strides, tensor.shape, values.axes, strict=True), reverse=True
+    ):
         if length == 1:
             values = hlo.slice(values, **{axis: 0})
             continue
         coordinates[axis], rest = rest // stride, rest % stride
         is_element &= coordinates[axis] < length
     places = {axis: at.rename(**{span.axes[0]: "place"}) for axis, at in coordinates.items()}
-    return hlo.select(is_element & (rest == 0), Array(hlo.gather(values, **places)._node, span.axes), span)
+    return hlo.select(
+        is_element & (rest == 0), Array(hlo.gather(values, **places)._node, span.axes), span
+    )

@@ -101,7 +101,9 @@ class _OperatorTracer:
 
     def run(self) -> tuple[list[Array], list[Array], list[Array]]:
         entry, values = self._entry, self._values
-        given = {name: self._standing_for(name, kind, values[name]) for name, kind, _ in entry.parameters}
+        given = {
+            name: self._standing_for(name, kind, values[name]) for name, kind, _ in entry.parameters
+        }
         results = entry.body(given)
         stored = []
         for name in entry.written:

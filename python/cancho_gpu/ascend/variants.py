@@ -57,7 +57,9 @@ def _changed(
 def _run(base: AclOperator, values: Values, fixed: Values) -> Values:
     """Runs the base. A number that is fixed here is still an array to it, if it was one."""
     given = {each.name: (values | fixed)[each.name] for each in base.parameters}
-    floats = [x._node.dtype for x in values.values() if isinstance(x, Array) and x._node.dtype.is_float]
+    floats = [
+        x._node.dtype for x in values.values() if isinstance(x, Array) and x._node.dtype.is_float
+    ]
     for name, kind, _ in base.parameters:
         if kind.role is ParameterRole.NUMBER and isinstance(given[name], int | float):
             is_real = floats and kind.c_type != "int64_t"
@@ -72,12 +74,15 @@ def _register_each(
     body: Callable[[Values], Values],
     meaning: str,
 ) -> AclOperator:
-    settings = ", ".join(f"`{name}` {value}" for name, value in derivation.fixed.items() if value is not None)
+    settings = ", ".join(
+        f"`{name}` {value}" for name, value in derivation.fixed.items() if value is not None
+    )
     entry = replace(
         derivation.base,
         parameters=tuple(parameters),
         body=body,
-        meaning=meaning.format(f"`{derivation.base.name}`") + (f", with {settings}" if settings else ""),
+        meaning=meaning.format(f"`{derivation.base.name}`")
+        + (f", with {settings}" if settings else ""),
         derivation=derivation,
     )
     first, *_ = [register(replace(entry, name=name)) for name in names.split()]
@@ -155,7 +160,9 @@ def backward(names: str, base: Base, order: str, **changes: Any) -> AclOperator:
         if name not in parameters:
             of = next(each for each in entry.parameters if f"grad_{each.name}" == name)
             kind = kinds.Tensor if of.kind.is_written else kinds.Out
-            parameters[name] = OperatorParameter.annotated(name, kind)._replace(is_optional=of.is_optional)
+            parameters[name] = OperatorParameter.annotated(name, kind)._replace(
+                is_optional=of.is_optional
+            )
 
     def body(values: Values) -> Values:
         gradients = {
@@ -165,7 +172,9 @@ def backward(names: str, base: Base, order: str, **changes: Any) -> AclOperator:
         }
         arriving = {name: g for name, g in gradients.items() if name in entry.written}
         primals = {
-            name: filled(spec.shape, 0, spec.dtype.compute) if values.get(name) is None else values[name]
+            name: filled(spec.shape, 0, spec.dtype.compute)
+            if values.get(name) is None
+            else values[name]
             for name, spec in gradients.items()
             if name not in arriving
         }

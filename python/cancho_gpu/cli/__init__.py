@@ -39,6 +39,7 @@ for _command in (
     tune.tune,
     bundles.build,
     bundles.c_api,
+    bundles.ascend,
     fmt.fmt,
     lsp.lsp,
     models.generate,

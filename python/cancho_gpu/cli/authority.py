@@ -86,6 +86,7 @@ AUTHORITY: dict[str, dict[str, str]] = {
         "write_files": f"DIR, by way of a draft beside it; {_MODELS['write_files']}",
     },
     "c-api": {},
+    "ascend": {},
     "generate": _MODELS,
     "embed": {
         **_MODELS,

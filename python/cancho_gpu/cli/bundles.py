@@ -13,7 +13,7 @@ from cancho_gpu.cli.reporting import Report
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.targets import MATH_TIERS
 
-_C_API = {"cmake": "lib/cmake/cancho", "include": "include", "lib": "lib"}
+_PARTS = click.Choice(["cmake", "include", "lib"])
 
 
 @click.command()
@@ -97,15 +97,28 @@ def build(
         click.echo(f"{output}: {', '.join(names)} for {device}, {bundle.math} math{needs}")
 
 
-@click.command("c-api")
-@click.argument("part", required=False, type=click.Choice(list(_C_API)))
-def c_api(part: str | None) -> None:
-    """Print the folders of the C API's CMake config, header and library, or only one of them."""
+def _print_folders(package: str, within: str, part: str | None) -> None:
+    """Prints where the CMake package of that name, its headers and its libraries are."""
     # In an editable install, all that is built lies beside the extension, away from the sources.
     extension = importlib.util.find_spec("cancho_gpu._native")
-    home = Path((extension and extension.origin) or __file__).parent
-    if not (home / _C_API["cmake"]).is_dir():
-        raise Refusal("io", f"the C API is not in {home}; install cancho-gpu again")
-    for name, folder in _C_API.items():
+    home = Path((extension and extension.origin) or __file__).parent / within
+    folders = {"cmake": f"lib/cmake/{package}", "include": "include", "lib": "lib"}
+    if not (home / folders["cmake"]).is_dir():
+        raise Refusal("io", f"lib{package} is not in {home}; install cancho-gpu again")
+    for name, folder in folders.items():
         if part in (None, name):
             click.echo(home / folder if part else f"{name:8}{home / folder}")
+
+
+@click.command("c-api")
+@click.argument("part", required=False, type=_PARTS)
+def c_api(part: str | None) -> None:
+    """Print the folders of the C API's CMake config, header and library, or only one of them."""
+    _print_folders("cancho", "", part)
+
+
+@click.command()
+@click.argument("part", required=False, type=_PARTS)
+def ascend(part: str | None) -> None:
+    """Print the folders of libascendcl's CMake config, headers and libraries, or only one."""
+    _print_folders("ascendcl", "ascend", part)

@@ -96,3 +96,27 @@ def hardswish(x: Array) -> Array:
 def swiglu(gate: Array, up: Array) -> Array:
     """silu(gate) up"""
     return in_wide_floats(gate, lambda gate: silu(gate) * widened(up))
+
+
+@operator
+def hardsigmoid(x: Array) -> Array:
+    """clamp(x + 3, 0, 6) / 6"""
+    return in_wide_floats(x, lambda x: hlo.select(x <= -3, 0, hlo.select(x >= 3, 1, (x + 3) / 6)))
+
+
+@operator
+def log_sigmoid(x: Array) -> Array:
+    """log(sigmoid(x))"""
+    return in_wide_floats(x, lambda x: -softplus(-x))
+
+
+@operator
+def selu(x: Array) -> Array:
+    """`elu`, with the constants that keep a mean of 0 and a variance of 1"""
+    return in_wide_floats(x, lambda x: elu(x, 1.6732632423543772) * 1.0507009873554805)
+
+
+@operator
+def softsign(x: Array) -> Array:
+    """x / (1 + |x|)"""
+    return in_wide_floats(x, lambda x: x / (1 + abs(x)))

@@ -81,7 +81,9 @@ def xlogy(a: Operand, b: Operand) -> Array:
 @in_wide_floats
 def logit(x: Array) -> Array:
     """log(x / (1 - x))"""
-    return hlo.select(abs(x - 0.5) < 0.2, hlo.log_plus_one((2 * x - 1) / (1 - x)), hlo.log(x / (1 - x)))
+    return hlo.select(
+        abs(x - 0.5) < 0.2, hlo.log_plus_one((2 * x - 1) / (1 - x)), hlo.log(x / (1 - x))
+    )
 
 
 @operator

@@ -33,7 +33,13 @@ case("Sqrt", torch.sqrt, x=DIVISORS, dtypes=[torch.float32])
 case("Acosh", torch.acosh, x=uniform(1, 9))
 case("Frac", torch.frac)
 for decimals in (1, -1):
-    case("RoundDecimals", lambda x, decimals: x.round(decimals=decimals), x=uniform(-90, 90), decimals=decimals, dtypes=[torch.float32])
+    case(
+        "RoundDecimals",
+        lambda x, decimals: x.round(decimals=decimals),
+        x=uniform(-90, 90),
+        decimals=decimals,
+        dtypes=[torch.float32],
+    )
 case("Logit", torch.logit, x=uniform(0.01, 0.99), eps=1 / 16)
 case("NanToNum", torch.nan_to_num, x=with_specials)
 case("Cast", lambda x: x.half(), dtype=torch.float16)
@@ -57,7 +63,12 @@ for arguments in ({"x": uniform(-9, 9), "other": POSITIVE}, {"x": WHOLE, "other"
     case("FmodTensor", torch.fmod, **arguments)
     case("RemainderTensorTensor", torch.remainder, **arguments)
     for mode, rounding in enumerate(["floor", "trunc"]):
-        case("DivMod", lambda x, other, rounding=rounding: x.div(other, rounding_mode=rounding), round_mode=mode, **arguments)
+        case(
+            "DivMod",
+            lambda x, other, rounding=rounding: x.div(other, rounding_mode=rounding),
+            round_mode=mode,
+            **arguments,
+        )
 case("XLogYTensor", torch.xlogy, x=with_ties, other=POSITIVE)
 case("Gcd", torch.gcd, x=integers(-9000, 9000), other=integers(0, 600))
 case("Heaviside", torch.heaviside, x=with_ties)
@@ -67,8 +78,12 @@ case("Lerp", torch.lerp)
 case("Clamp", torch.clamp, low=-0.5, high=0.75)
 case("ClampTensor", torch.clamp, high=(6,))
 case("Scale", lambda x, factor, bias: x * factor + bias)
-case("MaskedScale", lambda x, mask, factor: x * mask * factor, mask=integers(0, 2, dtype=torch.uint8))
-case("Modulate", lambda x, factor, shift: x * (1 + factor) + shift, factor=(3, 1, 6), shift=(3, 1, 6))
+case(
+    "MaskedScale", lambda x, mask, factor: x * mask * factor, mask=integers(0, 2, dtype=torch.uint8)
+)
+case(
+    "Modulate", lambda x, factor, shift: x * (1 + factor) + shift, factor=(3, 1, 6), shift=(3, 1, 6)
+)
 case("MaxN", lambda tensors: functools.reduce(torch.maximum, tensors), tensors=[SHAPE, (6,), SHAPE])
 case("MinN", lambda tensors: functools.reduce(torch.minimum, tensors))
 
@@ -76,7 +91,9 @@ for name in "Eq Ne Lt Le Gt Ge".split():
     case(f"{name}Tensor", getattr(torch, name.lower()), x=with_ties, other=with_ties)
 for name in "And Or Xor".split():
     case(f"Bitwise{name}Tensor", getattr(torch, f"bitwise_{name.lower()}"), x=WHOLE, other=WHOLE)
-    case(f"Logical{name}", getattr(torch, f"logical_{name.lower()}"), x=booleans(), other=booleans())
+    case(
+        f"Logical{name}", getattr(torch, f"logical_{name.lower()}"), x=booleans(), other=booleans()
+    )
     case(f"Logical{name}", getattr(torch, f"logical_{name.lower()}"), x=with_ties, other=with_ties)
 case("BitwiseNot", torch.bitwise_not, x=WHOLE)
 case("BitwiseNot", torch.bitwise_not, x=booleans())
@@ -88,7 +105,9 @@ for name in "IsFinite IsInf IsNan IsNegInf IsPosInf".split():
 case("Signbit", torch.signbit, x=lambda draw: -with_ties(draw))
 case("IsClose", torch.isclose, x=with_specials, other=with_specials, rtol=0.25, atol=0.5)
 for element in (1.0, 7.0):
-    case("IsInScalarTensor", lambda element, x: torch.isin(element, x), element=element, x=with_ties)
+    case(
+        "IsInScalarTensor", lambda element, x: torch.isin(element, x), element=element, x=with_ties
+    )
 case("SWhere", torch.where, condition=booleans((5, 1)), other=(6,))
 case("MaskedFillScalar", torch.masked_fill, mask=booleans((5, 6)))
 
@@ -98,5 +117,9 @@ case("Real", lambda x: torch.view_as_complex(x).real, x=(3, 5, 2))
 case("AngleV2", lambda x: torch.view_as_complex(x).angle(), x=(3, 5, 2))
 
 case("InplaceFillScalar", lambda value: torch.empty(SHAPE, dtype=torch.float64).fill_(value))
-case("InplaceFillScalar", lambda value: torch.empty(SHAPE, dtype=torch.int64).fill_(value), value=2**40 + 1)
+case(
+    "InplaceFillScalar",
+    lambda value: torch.empty(SHAPE, dtype=torch.int64).fill_(value),
+    value=2**40 + 1,
+)
 case("InplaceFillTensor", lambda value: value.expand(SHAPE), value=(1,))

@@ -18,7 +18,9 @@ for _name, _function in {
     "LogSigmoid": ops.log_sigmoid, "Mish": ops.mish, "Relu": ops.relu, "Selu": ops.selu,
     "Silu": ops.silu, "Softplus": ops.softplus, "Softsign": ops.softsign,
 }.items():  # fmt: skip
-    _entry = define.unary(_name, _function, f"`torch.nn.functional.{_name.lower()}`", _name != "Relu")
+    _entry = define.unary(
+        _name, _function, f"`torch.nn.functional.{_name.lower()}`", _name != "Relu"
+    )
     backward(f"{_name}Backward", _entry, "grad_out x grad_x")
     if _name in ("Hardsigmoid", "Hardswish", "Mish", "Relu", "Selu"):
         in_place(f"Inplace{_name}", _entry)
@@ -27,7 +29,10 @@ backward("HardswishBackwardV2", OPERATORS["Hardswish"], "grad_out x grad_x")
 define.unary("Relu6", lambda x: ops.clip(x, 0, 6), "`torch.nn.functional.relu6`", floats=False)
 define.unary("SquaredRelu", lambda x: ops.relu(x) ** 2, "`relu(x) ** 2`")
 define.unary("Tanhshrink", lambda x: x - hlo.tanh(x), "`x - tanh(x)`")
-in_place("InplaceAddRelu", define.binary("AddRelu", lambda a, b: ops.relu(a + b), "`relu(x + other)`", floats=False))
+in_place(
+    "InplaceAddRelu",
+    define.binary("AddRelu", lambda a, b: ops.relu(a + b), "`relu(x + other)`", floats=False),
+)
 define.binary("GeluMul", lambda a, b: ops.gelu(a) * b, "`gelu(x) * other`")
 define.binary("SiluMul", ops.swiglu, "`silu(x) * other`")
 
@@ -116,7 +121,13 @@ def fatrelu_mul(x: Tensor, other: Tensor, threshold: Double, out: Out) -> Array:
     return hlo.select(x <= threshold, 0, x) * other
 
 
-for _name, _base in {"LeakyRelu": leaky_relu, "Elu": elu, "Celu": celu, "Hardtanh": hardtanh, "Threshold": above_threshold}.items():
+for _name, _base in {
+    "LeakyRelu": leaky_relu,
+    "Elu": elu,
+    "Celu": celu,
+    "Hardtanh": hardtanh,
+    "Threshold": above_threshold,
+}.items():
     in_place(f"Inplace{_name}", _base)
 backward("LeakyReluBackward", leaky_relu, "grad_out x slope grad_x", slope=Double)
 backward("EluBackward", elu, "grad_out x alpha grad_x", alpha=Double)

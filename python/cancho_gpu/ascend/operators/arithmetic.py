@@ -65,7 +65,13 @@ div = define.binary("Div", hlo.divide)
 power = define.binary("PowTensorTensor", hlo.power, "`torch.pow`", floats=False)
 maximum = define.binary("Maximum", hlo.maximum, floats=False)
 minimum = define.binary("Minimum", hlo.minimum, floats=False)
-for _name, _entry in {"Mul": mul, "Div": div, "Pow": power, "Maximum": maximum, "Minimum": minimum}.items():
+for _name, _entry in {
+    "Mul": mul,
+    "Div": div,
+    "Pow": power,
+    "Maximum": maximum,
+    "Minimum": minimum,
+}.items():
     foreach(f"Foreach{_name}Scalar Foreach{_name}ScalarV2", _entry, other=Scalar)
     foreach(f"Foreach{_name}ScalarList", _entry, other=Tensor)
     foreach(f"Foreach{_name}List", _entry)
@@ -77,7 +83,9 @@ in_place("InplacePowTensorTensor", power)
 in_place("InplacePowTensorScalar", variant("PowTensorScalar", power, other=Scalar))
 foreach("ForeachPowScalarAndTensor", variant("PowScalarTensor", power, x=Scalar))
 
-floor_divide = define.binary("FloorDivide", lambda a, b: a // b, "`torch.floor_divide`", floats=False)
+floor_divide = define.binary(
+    "FloorDivide", lambda a, b: a // b, "`torch.floor_divide`", floats=False
+)
 variant("FloorDiv", floor_divide)
 in_place("InplaceFloorDivide", floor_divide)
 in_place("InplaceFloorDivides", variant("FloorDivides", floor_divide, other=Scalar))
@@ -100,7 +108,9 @@ variant("Fmod", fmod)
 in_place("InplaceFmodTensor", fmod)
 in_place("InplaceFmodScalar", variant("FmodScalar", fmod, other=Scalar))
 
-remainder = define.binary("RemainderTensorTensor", lambda a, b: a % b, "`torch.remainder`", floats=False)
+remainder = define.binary(
+    "RemainderTensorTensor", lambda a, b: a % b, "`torch.remainder`", floats=False
+)
 in_place("InplaceRemainderTensorTensor", remainder)
 in_place("InplaceRemainderTensorScalar", variant("RemainderTensorScalar", remainder, other=Scalar))
 variant("RemainderScalarTensor", remainder, x=Scalar)
@@ -114,10 +124,16 @@ variant("XLogYScalarSelf", xlogy, x=Scalar)
 in_place("InplaceAtan2", define.binary("Atan2", hlo.atan2))
 define.binary("Copysign", ops.copysign)
 define.binary("Gcd", ops.gcd, floats=False)
-define.binary("Heaviside", lambda x, at_zero: hlo.select(x == 0, at_zero, hlo.convert(x > 0, type_of(x))), floats=False)
+define.binary(
+    "Heaviside",
+    lambda x, at_zero: hlo.select(x == 0, at_zero, hlo.convert(x > 0, type_of(x))),
+    floats=False,
+)
 define.binary("Hypot", ops.hypot)
 define.binary("LogAddExp", ops.logaddexp)
-define.binary("LogAddExp2", lambda a, b: ops.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2))
+define.binary(
+    "LogAddExp2", lambda a, b: ops.logaddexp(a * math.log(2), b * math.log(2)) / math.log(2)
+)
 
 
 @elementwise("Addcmul")

@@ -27,18 +27,39 @@ variant("Equal", OPERATORS["EqTensor"])
 variant("IsInTensorScalar", OPERATORS["EqTensor"], other=Scalar)
 
 for _name, _function in {"And": hlo.and_, "Or": hlo.or_, "Xor": hlo.xor}.items():
-    _entry = define.binary(f"Bitwise{_name}Tensor", _function, f"`torch.bitwise_{_name.lower()}`", floats=False)
+    _entry = define.binary(
+        f"Bitwise{_name}Tensor", _function, f"`torch.bitwise_{_name.lower()}`", floats=False
+    )
     in_place(f"InplaceBitwise{_name}Tensor", _entry)
     in_place(f"InplaceBitwise{_name}Scalar", variant(f"Bitwise{_name}Scalar", _entry, other=Scalar))
-in_place("InplaceBitwiseAndTensorOut", variant("BitwiseAndTensorOut", OPERATORS["BitwiseAndTensor"]))
+in_place(
+    "InplaceBitwiseAndTensorOut", variant("BitwiseAndTensorOut", OPERATORS["BitwiseAndTensor"])
+)
 define.unary("BitwiseNot", hlo.not_, "`torch.bitwise_not`", floats=False)
-variant("LeftShifts", define.binary("LeftShift", hlo.shift_left, "`x << other`", floats=False), other=Scalar)
+variant(
+    "LeftShifts",
+    define.binary("LeftShift", hlo.shift_left, "`x << other`", floats=False),
+    other=Scalar,
+)
 define.binary("RightShift", lambda x, count: x >> count, "`x >> other`", floats=False)
 
-in_place("InplaceLogicalAnd", define.binary("LogicalAnd", lambda a, b: (a != 0) & (b != 0), "`torch.logical_and`", floats=False))
-in_place("InplaceLogicalOr", define.binary("LogicalOr", lambda a, b: (a != 0) | (b != 0), "`torch.logical_or`", floats=False))
+in_place(
+    "InplaceLogicalAnd",
+    define.binary(
+        "LogicalAnd", lambda a, b: (a != 0) & (b != 0), "`torch.logical_and`", floats=False
+    ),
+)
+in_place(
+    "InplaceLogicalOr",
+    define.binary(
+        "LogicalOr", lambda a, b: (a != 0) | (b != 0), "`torch.logical_or`", floats=False
+    ),
+)
 define.binary("LogicalXor", lambda a, b: (a != 0) ^ (b != 0), "`torch.logical_xor`", floats=False)
-in_place("InplaceLogicalNot", define.unary("LogicalNot", lambda x: x == 0, "`torch.logical_not`", floats=False))
+in_place(
+    "InplaceLogicalNot",
+    define.unary("LogicalNot", lambda x: x == 0, "`torch.logical_not`", floats=False),
+)
 
 define.unary("IsFinite", hlo.is_finite)
 define.unary("IsInf", ops.isinf)
@@ -49,7 +70,9 @@ define.unary("Signbit", ops.signbit)
 
 
 @elementwise("IsClose", floats=True)
-def is_close(x: Tensor, other: Tensor, rtol: Double, atol: Double, equal_nan: bool, out: Out) -> Array:
+def is_close(
+    x: Tensor, other: Tensor, rtol: Double, atol: Double, equal_nan: bool, out: Out
+) -> Array:
     """`torch.isclose`"""
     gap = abs(x - other)
     close = (x == other) | hlo.is_finite(gap) & (gap <= atol + rtol * abs(other))
