@@ -135,9 +135,11 @@ void Call::add(const char* text) {
 void Call::add(HcclComm communicator) {
     if (!communicator) return add(static_cast<const char*>(nullptr));
     executor_->communicator = communicators().at(communicator);
+    const Communicator& group = *executor_->communicator;
+    require(&group.device == executor_->device, "the communicator is on another device");
     begin_argument();
     signature_ += R"({"group":)";
-    write(Integers{executor_->communicator->rank(), executor_->communicator->size()});
+    write(Integers{group.rank, group.size});
     signature_ += '}';
 }
 

@@ -69,8 +69,8 @@ class Execution {
     }
 
     void operator()(const Recipe::Exchange& step) {
-        executor_.communicator->exchange(step.kind, slots_[step.send], slots_[step.receive],
-                                         step.count, step.type);
+        executor_.communicator->run(
+            {step.kind, slots_[step.send], slots_[step.receive], step.type});
     }
 
   private:

@@ -24,6 +24,8 @@ class Host {
     virtual uint64_t run_time_parameters(const std::string& name) = 0;
     // `signature` is as `Call` writes it.
     virtual Recipe compile(const std::string& device, const std::string& signature) = 0;
+    // The count of ranks that a JSON file lists.
+    virtual uint32_t ranks_in_table(const std::string& path) = 0;
 };
 
 // The function of the embedding module that gives the host. It starts the Python `executable`,

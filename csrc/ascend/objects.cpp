@@ -1,9 +1,10 @@
 #include "ascend/objects.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
+
+#include "ascend/narrow_floats.h"
 
 namespace cancho::ascend {
 namespace {
@@ -24,14 +25,6 @@ T stored_at(const void* address) {
     return value;
 }
 
-double half_value(uint16_t bits) {
-    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-    const double size = exponent == 31  ? (fraction ? NAN : INFINITY)
-                        : exponent == 0 ? std::ldexp(fraction, -24)
-                                        : std::ldexp(fraction + 1024, exponent - 25);
-    return bits >> 15 ? -size : size;
-}
-
 Number number_at(const void* value, aclDataType type) {
     switch (type) {
         case ACL_FLOAT:
@@ -39,9 +32,9 @@ Number number_at(const void* value, aclDataType type) {
         case ACL_DOUBLE:
             return Number(stored_at<double>(value));
         case ACL_FLOAT16:
-            return Number(half_value(stored_at<uint16_t>(value)));
+            return Number(double{kFloat16.value(stored_at<uint16_t>(value))});
         case ACL_BF16:
-            return Number(double{std::bit_cast<float>(uint32_t{stored_at<uint16_t>(value)} << 16)});
+            return Number(double{kBFloat16.value(stored_at<uint16_t>(value))});
         case ACL_INT8:
             return Number(int64_t{stored_at<int8_t>(value)});
         case ACL_BOOL:

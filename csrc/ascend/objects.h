@@ -11,7 +11,7 @@ namespace cancho::ascend {
 using Integers = std::vector<int64_t>;
 
 // The bits of one element, or 0 if the type is unknown.
-size_t bits_of(aclDataType type);
+ACL_FUNC_VISIBILITY size_t bits_of(aclDataType type);
 
 // A checked shape and strides, over elements of one type.
 struct TensorLayout {

@@ -10,6 +10,17 @@
 
 namespace cancho::ascend {
 
+// `ascend/effects.py` has the first four.
+enum class CollectiveKind {
+    kAllReduce,
+    kAllGather,
+    kReduceScatter,
+    kAllToAll,
+    kBroadcast,
+    kSend,
+    kReceive
+};
+
 // What one signature of an operator was compiled to: steps over numbered slots of memory. The first
 // slots are the call's tensors in order, and the rest are scratch. `ascend/recipes.py` writes them.
 struct Recipe {
@@ -33,10 +44,10 @@ struct Recipe {
         size_t slot;
         std::vector<std::string> messages;
     };
-    // A collective over the call's communicator. `count` is that of the elements sent.
+    // A collective over the call's communicator. A reduction is a sum.
     struct Exchange {
-        enum class Kind { kAllReduce, kAllGather, kReduceScatter, kAllToAll } kind;
-        size_t send, receive, count;
+        CollectiveKind kind;
+        size_t send, receive;
         aclDataType type;
     };
 

@@ -25,7 +25,7 @@ struct AclDevice {
 };
 
 // These refuse before `aclInit`, and after `aclFinalize`.
-Host& host();
+ACL_FUNC_VISIBILITY Host& host();
 ACL_FUNC_VISIBILITY AclDevice& current_device();
 
 // Waits for the copies that any device still has under way.

@@ -21,6 +21,7 @@ enum class Cause {
     kFinalized,
     kMemory,
     kRuntime,
+    kUnavailable,
 };
 
 class ACL_FUNC_VISIBILITY Failure : public std::runtime_error {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -78,6 +79,9 @@ class Device {
 
     // The handle of the device's stream, or 0 if it has none.
     virtual uintptr_t stream() const { return 0; }
+    // Calls `work` with this GPU current on the thread, as another library needs in order to use
+    // its memory and its stream.
+    virtual void run_in_context(const std::function<void()>& work) { work(); }
     // Waits for copies that are still under way.
     virtual void wait() {}
     // Puts a validated launch on the caller's stream, which may be capturing, and does not wait.

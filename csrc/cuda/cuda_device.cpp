@@ -44,6 +44,11 @@ class CudaDevice : public Device {
 
     uintptr_t stream() const override { return reinterpret_cast<uintptr_t>(context_->stream); }
 
+    void run_in_context(const std::function<void()>& work) override {
+        const Context::Guard guard(*context_);
+        work();
+    }
+
     void wait() override {
         const Context::Guard guard(*context_);
         context_->driver.check(context_->driver.synchronize_stream(context_->stream), "copying");

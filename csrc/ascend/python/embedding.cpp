@@ -30,6 +30,10 @@ class PythonHost : public Host {
         return ask<Recipe>("compile_call", device, signature);
     }
 
+    uint32_t ranks_in_table(const std::string& path) override {
+        return ask<uint32_t>("ranks_in_table", path);
+    }
+
   private:
     template <typename Result, typename... Arguments>
     static Result ask(const char* function, const Arguments&... arguments) {
@@ -118,11 +122,10 @@ NB_MODULE(_embedding, module) {
              [](Recipe& self, size_t slot, std::vector<std::string> messages) {
                  self.steps.emplace_back(Recipe::Check{slot, messages});
              })
-        .def("exchange",
-             [](Recipe& self, int kind, size_t send, size_t receive, size_t count, int type) {
-                 self.steps.emplace_back(Recipe::Exchange{Recipe::Exchange::Kind(kind), send,
-                                                          receive, count, aclDataType(type)});
-             });
+        .def("exchange", [](Recipe& self, int kind, size_t send, size_t receive, int type) {
+            self.steps.emplace_back(
+                Recipe::Exchange{CollectiveKind(kind), send, receive, aclDataType(type)});
+        });
 }
 
 }  // namespace cancho::ascend

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+from pathlib import Path
 
 from cancho_gpu import _native
 from cancho_gpu.ascend import operators  # noqa: F401 - it fills the table
@@ -53,6 +55,16 @@ def compile_call(device: str, signature: str) -> Recipe:
     writer = RecipeWriter(_opened[device], tensor_count)
     writer.add_call(entry, bound_arguments(entry, arguments))
     return writer.recipe
+
+
+def ranks_in_table(path: str) -> int:
+    """The count of ranks in a rank table: a JSON file with a `rank_id` for each, at any depth."""
+    entries: list[dict[str, object]] = []
+    try:
+        json.loads(Path(path).read_bytes(), object_hook=entries.append)
+    except (OSError, ValueError) as error:
+        raise CallError(Cause.INVALID, f"the rank table `{path}` cannot be read: {error}") from error
+    return sum("rank_id" in entry for entry in entries)
 
 
 def described(error: BaseException) -> tuple[int, str]:

@@ -82,8 +82,7 @@ class RecipeWriter:
         for x, (kind, _, position) in zip(sent, trace.exchanges, strict=True):
             slot = self._scratch(type_of(x), shape_of(x))
             self._run(replace(graph, results=[x]), count, inputs, [slot])
-            elements = math.prod(shape_of(x))
-            self.recipe.exchange(kind, slot, inputs[position], elements, TYPE_CODES[type_of(x)])
+            self.recipe.exchange(kind, slot, inputs[position], TYPE_CODES[type_of(x)])
         if trace.checks:
             slot = self._scratch(I32)
             self._run(replace(graph, results=failed), count, inputs, [slot])
