@@ -81,7 +81,7 @@ def hold(entry, case, seed):
             assert before.untyped_storage().tolist() == after.untyped_storage().tolist()
 
 
-@pytest.mark.parametrize(("name", "on"), _runs())
+@pytest.mark.parametrize(("name", "on"), list(_runs()))
 def test_an_operator_agrees_with_pytorch(name, on, request, monkeypatch):
     entry = OPERATORS[name]
     compile_without_optimising(on, request.config, monkeypatch)
