@@ -63,7 +63,9 @@ def ranks_in_table(path: str) -> int:
     try:
         json.loads(Path(path).read_bytes(), object_hook=entries.append)
     except (OSError, ValueError) as error:
-        raise CallError(Cause.INVALID, f"the rank table `{path}` cannot be read: {error}") from error
+        raise CallError(
+            Cause.INVALID, f"the rank table `{path}` cannot be read: {error}"
+        ) from error
     return sum("rank_id" in entry for entry in entries)
 
 
