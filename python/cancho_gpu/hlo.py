@@ -9,6 +9,7 @@ from cancho_gpu.arrays.operations.control import (
     scan,
     while_loop,
 )
+from cancho_gpu.arrays.operations.convolution import convolution
 from cancho_gpu.arrays.operations.elementwise import (
     abs,
     add,
@@ -56,7 +57,7 @@ from cancho_gpu.arrays.operations.elementwise import (
     xor,
 )
 from cancho_gpu.arrays.operations.indexing import dynamic_slice, gather
-from cancho_gpu.arrays.operations.reductions import convolution, dot_general, reduce, reduce_window
+from cancho_gpu.arrays.operations.reductions import dot_general, reduce, reduce_window
 from cancho_gpu.arrays.operations.scattering import dynamic_update_slice, scatter
 from cancho_gpu.arrays.operations.shaping import (
     broadcast_in_dim,

@@ -84,7 +84,7 @@ class FusedKernelWriter:
         row, column = (self.lane(widths[axis]) for axis in axes)
         self.frame: Frame = (row, column)
         counts = [cdiv(length, widths.get(axis, 1)) for axis, length in enumerate(shape)]
-        steps = self._step_over_tiles(counts, column_axis=axes[1])
+        steps = self._step_over_tiles(counts, *axes)
         lanes = dict(zip(axes, self.frame, strict=True))
         self._coords = tuple(
             index(steps.get(axis, 0)) * widths.get(axis, 1) + (lanes.get(axis) or 0)
@@ -93,12 +93,20 @@ class FusedKernelWriter:
         self._column_step = None if axes[1] is None else steps.get(axes[1])
         self.whole_lane = None if self._column_step else column  # if it spans all of its axis
 
-    def _step_over_tiles(self, counts: Sequence[Index], column_axis: int | None) -> dict[int, Var]:
+    def _step_over_tiles(
+        self, counts: Sequence[Index], row_axis: int | None, column_axis: int | None
+    ) -> dict[int, Var]:
         """Gives each axis of several tiles an index: the longest on the grid, the rest in loops."""
         tiled = [axis for axis in reversed(range(len(counts))) if counts[axis] != 1]
         eligible = [a for a in tiled if not (self.tiling.loops_columns and a == column_axis)]
         on_grid = sorted(eligible, key=lambda axis: -counts[axis].interval[1])[:_MAX_GRID_AXES]
-        steps = {axis: self.tiles.var("i", counts[axis]) for axis in tiled if axis in on_grid}
+        order = tiled
+        if not self.is_gpu:
+            # A CPU's last index runs fastest. It follows memory, but a product's tiles go down a
+            # column, which keeps the right operand in the cache.
+            last = [column_axis, row_axis] if self.tiling.has_matmul else []
+            order = sorted(tiled, key=lambda axis: (last.index(axis) if axis in last else -1, axis))
+        steps = {axis: self.tiles.var("i", counts[axis]) for axis in order if axis in on_grid}
         self._grid += steps.values()
         for axis in reversed(tiled):
             if axis not in on_grid:

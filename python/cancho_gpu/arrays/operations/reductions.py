@@ -1,4 +1,4 @@
-"""The operations that take axes away: reductions, products, and both over windows."""
+"""The operations that take axes away: reductions, also over windows, and products."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from cancho_gpu.arrays.array import (
 )  # fmt: skip
 from cancho_gpu.arrays.graph import Node, fastest_axis, make
 from cancho_gpu.arrays.operations.elementwise import add, convert
-from cancho_gpu.arrays.operations.shaping import PerAxis, fixed_int, reshape, windows
+from cancho_gpu.arrays.operations.shaping import PerAxis, windows
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.index import cdiv, index
 
@@ -166,36 +166,3 @@ def reduce_window(
     boxes = windows(as_array(x), window, init, strides, padding, dilation)
     result: Array = reduce(boxes, [f"{axis}'" for axis in window], body, init)
     return result
-
-
-def convolution(
-    x: Array,
-    kernel: Array,
-    feature: str,
-    strides: PerAxis = 1,
-    padding: PerAxis = 0,
-    dilation: PerAxis = 1,
-    groups: int = 1,
-) -> Array:
-    """Convolves along the axes that both have besides `feature`. The kernel's one further axis
-    replaces `feature`"""
-    x, kernel = map(as_array, (x, kernel))
-    feature = x._checked_axis(kernel._checked_axis(feature))
-    spatial = [axis for axis in x._axes_except(feature) if axis in kernel.axes]
-    if len(extra := kernel._axes_except(feature, *spatial)) != 1:
-        raise Refusal("axis", f"the kernel {kernel} must have just one axis that {x} lacks")
-    (out_feature,) = extra
-    order = [out_feature if axis == feature else axis for axis in x.axes]
-    sizes = {axis: kernel._lengths[axis] for axis in spatial}
-    # It is a product with a view of x's windows, in which the primed axes run within a window.
-    kernel = Array(kernel._node, [f"{axis}'" if axis in spatial else axis for axis in kernel.axes])
-    batch = []
-    if fixed_int("groups", groups) > 1:
-        batch = ["'"]  # the axis of the groups
-        x = reshape(x, [feature], **{"'": groups, feature: None})
-        kernel = reshape(kernel, [out_feature], **{"'": groups, out_feature: None})
-    patches = windows(x, sizes, 0, strides, padding, dilation)
-    result = dot_general(kernel, patches, [feature, *(f"{axis}'" for axis in spatial)], batch)
-    if batch:
-        result = reshape(result, [*batch, out_feature], **{out_feature: None})
-    return with_axes(result, order)
