@@ -59,6 +59,30 @@ def test_long_sums(axes, shape):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("axes", "depth"), [("m k", 4096), ("m k", 30_001), ("m k?", 30_001)])
+def test_deep_products(axes, depth):
+    x = next(hard_data(40, depth))
+    found = cg.jit(lambda x: ops.matmul(x, x.rename(m="n"), "k"), x=axes)(x)
+    assert_as_good(found, lambda x: x @ x.T, x, ulps=12)
+
+
+@pytest.mark.long
+def test_the_spread_of_huge_tiny_and_whole_numbers():
+    x = f32([[1e30, -1e30, 3e29], [1e-30, -1e-30, 3e-31], [1, 2, 4], [5, 5, 5]])
+    np.testing.assert_allclose(cg.jit(lambda x: x.std(1), x="r c")(x), f64(x).std(1), 2 * ULP)
+    for whole in (np.arange(5) + 2**50, np.array([-(2**31), 2**31 - 1], np.int32)):
+        found = cg.jit(lambda x: (x.var(), x.std()), x="n")(whole)
+        np.testing.assert_allclose(found, (whole.var(), whole.std()), 2 * ULP)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("dtype", "count"), [("f32", 11), ("f64", 23)])
+def test_logarithms_of_powers_of_ten_are_exact(dtype, count):
+    powers = np.array([float(10**n) for n in range(count)], NUMPY[dtype])
+    assert_same(cg.jit(lambda x: np.log10(x), x="n")(powers), np.arange(count))
+
+
+@pytest.mark.long
 def test_long_sums_keep_infinities_and_nan(device):
     x = np.full((3000, 4), 0.1, np.float32)
     x[5] = np.inf, -np.inf, np.nan, 0.1

@@ -43,11 +43,11 @@ def _operator(name: str, *more: str, is_reflected: bool = False) -> Callable[...
     return method
 
 
-def _method(name: str) -> Callable[..., Any]:
-    """A method that is the function `name` of `ops/methods.py`, which is built on this module."""
+def _method(name: str, module: str = "methods") -> Callable[..., Any]:
+    """A method that is the function `name` of a module in `ops`, which is built on this one."""
 
     def method(*args: Any, **keywords: Any) -> Any:
-        return getattr(import_module("cancho_gpu.ops.methods"), name)(*args, **keywords)
+        return getattr(import_module(f"cancho_gpu.ops.{module}"), name)(*args, **keywords)
 
     method.__name__ = name
     return method
@@ -129,10 +129,12 @@ class Array:
         return self
 
     __bool__ = __float__ = __index__ = __array__ = item = tolist = _no_value
-    __array_ufunc__ = _method("ufunc")
+    __array_ufunc__ = _method("ufunc", "numpy_functions")
+    __array_function__ = _method("function", "numpy_functions")
     __getitem__, __iter__, __len__ = map(_method, ("subscripted", "rows", "length"))
     __matmul__, __rmatmul__ = map(_method, ("matmul", "reflected_matmul"))
-    __divmod__ = _method("divmod")
+    __divmod__, __round__ = map(_method, ("divmod", "round"))
+    ravel, flatten, copy = map(_method, ("ravel", "ravel", "copy"))
     T, mT = property(_method("transpose")), property(_method("matrix_transpose"))  # noqa: N815
     astype, clip, round, dot = map(_method, ("astype", "clip", "round", "matmul"))
     reshape, transpose, squeeze = map(_method, ("reshape", "transpose", "squeeze"))

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import builtins
-import math
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import Array, Operand, as_array, with_axes
@@ -19,7 +16,7 @@ from cancho_gpu.ops.precision import in_wide_floats
 from cancho_gpu.ops.subscripts import subscripted as subscripted
 
 
-def _names(x: Array, axis: Any) -> tuple[str, ...]:
+def axis_names(x: Array, axis: Any) -> tuple[str, ...]:
     """The axes that NumPy's `axis` stands for: all of them, for None."""
     if axis is None or isinstance(axis, str):
         return x.axes if axis is None else x._checked_axes(axis)
@@ -30,12 +27,12 @@ def _names(x: Array, axis: Any) -> tuple[str, ...]:
     return x._checked_axes([x.axes[a] if isinstance(a, numbers.Integral) else a for a in given])
 
 
-def _along(x: Array, axis: Any) -> tuple[Array, str]:
+def along(x: Array, axis: Any) -> tuple[Array, str]:
     """x and one of its axes. For None it is flattened, under the name of its last axis."""
     if axis is None:
         name = x.axes[-1] if x.axes else "element"
         return hlo.reshape(x, **{name: None}), name
-    if len(names := _names(x, axis)) != 1:
+    if len(names := axis_names(x, axis)) != 1:
         raise Refusal("axis", f"it takes one axis, not {axis!r:.40}")
     return x, names[0]
 
@@ -67,7 +64,7 @@ def _statistic(function: Callable[..., Array]) -> Callable[..., Array]:
         **options: Any,
     ) -> Array:
         _refuse_options(out, keepdims)
-        return function(_accumulated(x, dtype), _names(x, axis), **options)
+        return function(_accumulated(x, dtype), axis_names(x, axis), **options)
 
     return method
 
@@ -76,8 +73,8 @@ def _extreme(function: Callable[..., Array]) -> Callable[..., Array]:
     def method(x: Array, axis: Any = None, out: None = None, *, keepdims: bool = False) -> Array:
         _refuse_options(out, keepdims)
         if function in (ops.argmax, ops.argmin):
-            return function(*_along(x, axis))
-        return function(x, _names(x, axis))
+            return function(*along(x, axis))
+        return function(x, axis_names(x, axis))
 
     return method
 
@@ -85,7 +82,7 @@ def _extreme(function: Callable[..., Array]) -> Callable[..., Array]:
 def _cumulative(function: Callable[..., Array]) -> Callable[..., Array]:
     def method(x: Array, axis: Any = None, dtype: object = None, out: None = None) -> Array:
         _refuse_options(out)
-        return function(*_along(_accumulated(x, dtype), axis))
+        return function(*along(_accumulated(x, dtype), axis))
 
     return method
 
@@ -97,7 +94,7 @@ cumsum, cumprod = map(_cumulative, (ops.cumsum, ops.cumprod))
 
 
 def argsort(x: Array, axis: Any = -1) -> Array:
-    return hlo.argsort(*_along(x, axis))
+    return hlo.argsort(*along(x, axis))
 
 
 def astype(x: Array, dtype: object) -> Array:
@@ -124,29 +121,37 @@ def reshape(x: Array, /, *axes: Any, **lengths: int | Length | None) -> Array:
         notes = ['help: as in `x.reshape(a=2, b=-1)`, or `x.reshape("d", head=4, d=-1)`']
         raise Refusal("axis", "the new axes need names", notes=notes)
     lengths = {axis: None if isinstance(n, int) and n == -1 else n for axis, n in lengths.items()}
-    return hlo.reshape(x, _names(x, axes[0]) if axes else None, **lengths)
+    return hlo.reshape(x, axis_names(x, axes[0]) if axes else None, **lengths)
 
 
 def transpose(x: Array, *axes: Any) -> Array:
     order = axes[0] if len(axes) == 1 else axes or None
-    return hlo.transpose(x, x.axes[::-1] if order is None else _names(x, order))
+    return hlo.transpose(x, x.axes[::-1] if order is None else axis_names(x, order))
 
 
 def matrix_transpose(x: Array) -> Array:
-    row, column = _names(x, (-2, -1))
+    row, column = axis_names(x, (-2, -1))
     return with_axes(x, [*x.axes[:-2], column, row])
+
+
+def ravel(x: Array) -> Array:
+    return along(x, None)[0]
+
+
+def copy(x: Array) -> Array:
+    return x  # no array is ever changed
 
 
 def squeeze(x: Array, axis: Any = None) -> Array:
     ones = [name for name, n in x._lengths.items() if n == 1]
-    names = ones if axis is None else _names(x, axis)
+    names = ones if axis is None else axis_names(x, axis)
     if longer := [name for name in names if name not in ones]:
         raise Refusal("shape", f"the axis `{longer[0]}` of {x} does not have the length 1")
     return hlo.slice(x, **dict.fromkeys(names, 0))
 
 
 def length(x: Array) -> int:
-    return int(x.size(*_names(x, 0)))
+    return int(x.size(*axis_names(x, 0)))
 
 
 def rows(x: Array) -> Iterator[Array]:
@@ -177,46 +182,3 @@ def matmul(a: Operand, b: Operand) -> Array:
 
 def reflected_matmul(b: Array, a: Operand) -> Array:
     return matmul(a, b)
-
-
-def _compared(direction: str) -> Callable[..., Array]:
-    return lambda a, b: hlo.compare(a, b, direction)
-
-
-def _logical(function: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda *operands: function(*(hlo.convert(x, "bool") for x in operands))
-
-
-_UFUNCS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(hlo, name) for name in "add subtract multiply divide power".split()},
-    **{name: getattr(hlo, name) for name in "maximum minimum sign floor ceil".split()},
-    **{name: getattr(hlo, name) for name in "sqrt cbrt log tan tanh".split()},
-    "absolute": hlo.abs, "negative": hlo.negate, "positive": as_array, "square": lambda x: x * x,
-    "reciprocal": lambda x: 1 / x, "rint": hlo.round_nearest_even,
-    "trunc": lambda x: hlo.select(x < 0, hlo.ceil(x), hlo.floor(x)),
-    "exp": hlo.exponential, "expm1": hlo.exponential_minus_one, "exp2": lambda x: 2**x,
-    "log1p": hlo.log_plus_one, "sin": hlo.sine, "cos": hlo.cosine, "arctan2": hlo.atan2,
-    "arctan": lambda x: hlo.atan2(x, 1),
-    "log2": lambda x: elementwise.map_op("log2", x),
-    "log10": lambda x: in_wide_floats(x, lambda x: hlo.log(x) / math.log(10)),
-    "floor_divide": elementwise.floor_divide, "remainder": elementwise.modulo,
-    "fmod": hlo.remainder, "divmod": divmod, "matmul": matmul,
-    "bitwise_and": hlo.and_, "bitwise_or": hlo.or_, "bitwise_xor": hlo.xor, "invert": hlo.not_,
-    "left_shift": hlo.shift_left, "right_shift": elementwise.shift_right,
-    "logical_and": _logical(hlo.and_), "logical_or": _logical(hlo.or_),
-    "logical_xor": _logical(hlo.xor), "logical_not": _logical(hlo.not_),
-    "equal": _compared("EQ"), "not_equal": _compared("NE"), "less": _compared("LT"),
-    "less_equal": _compared("LE"), "greater": _compared("GT"), "greater_equal": _compared("GE"),
-    "isnan": ops.isnan, "isinf": ops.isinf, "isfinite": lambda x: ~(ops.isnan(x) | ops.isinf(x)),
-}  # fmt: skip
-
-
-def ufunc(_: Array, function: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-    """NumPy's `np.exp(x)` and the like. NumPy's scalars also come here for their operators."""
-    if function.__name__ not in _UFUNCS or method != "__call__" or options:
-        name = function.__name__ + ("" if method == "__call__" else f".{method}")
-        with_options = f" with `{min(options)}`" if options else ""
-        notes = ["help: use `cg.hlo` and `cg.ops`"]
-        raise Refusal("usage", f"`np.{name}`{with_options} does not take {_}", notes=notes)
-    numbers = (x[()] if isinstance(x, np.ndarray) and not x.shape else x for x in operands)
-    return _UFUNCS[function.__name__](*numbers)

@@ -14,7 +14,7 @@ from cancho_gpu.arrays.array import (
 )
 from cancho_gpu.arrays.operations.elementwise import sort_keys
 from cancho_gpu.diagnostics import Refusal
-from cancho_gpu.ir.types import BOOL, F32, I32
+from cancho_gpu.ir.types import BOOL, F32, F64, I32
 
 
 def widened(x: Operand) -> Array:
@@ -33,6 +33,13 @@ def cast_like(x: Operand, result: Array) -> Array:
 
 def in_wide_floats(x: Array, function: Callable[[Array], Array]) -> Array:
     return cast_like(x, function(widened(x)))
+
+
+def scale_for_squares(size: Array) -> Array:
+    """A power of two, times which numbers up to `size` have a sum of squares that is in range."""
+    edge, factor = (2.0**400, 2.0**600) if size._node.dtype is F64 else (2.0**40, 2.0**88)
+    one = as_array(1, size._node.dtype)
+    return hlo.select(size > edge, 1 / factor, hlo.select(size < 1 / edge, factor, one))
 
 
 def lowest(x: Array) -> float:

@@ -18,6 +18,7 @@ from cancho_gpu.ops.precision import (
     lowest,
     rank_keys,
     real,
+    scale_for_squares,
 )
 
 
@@ -53,15 +54,22 @@ def deviations(x: Array, axes: Axes) -> Array:
     return rough - mean(rough, axes)
 
 
-def _variance(x: Array, axes: Axes, ddof: float) -> Array:
-    centred = deviations(x, axes)
-    return wide_sum(centred * centred, axes) / hlo.maximum(_count(x, axes) - ddof, 0)
+def _without_offset(x: Array, axes: Axes) -> Array:
+    """x as floats with the same spread. Large integers would lose it in the conversion."""
+    if (dtype := (x := as_array(x))._node.dtype).is_integer and dtype.size >= 4:
+        x = hlo.convert(x - min(x, axes), f"u{dtype.bits}")
+    return real(x)
+
+
+def _variance(centred: Array, axes: Axes, ddof: float) -> Array:
+    return wide_sum(centred * centred, axes) / hlo.maximum(_count(centred, axes) - ddof, 0)
 
 
 @operator
 def var(x: Array, axes: Axes, ddof: float = 0) -> Array:
     """The variance, which divides by the count less `ddof`; PyTorch's default is `ddof=1`"""
-    return in_wide_floats(real(x), lambda x: _variance(x, axes, ddof))
+    x = _without_offset(x, axes)
+    return in_wide_floats(x, lambda x: _variance(deviations(x, axes), axes, ddof))
 
 
 @operator
@@ -69,11 +77,14 @@ def std(x: Array, axes: Axes, ddof: float = 0) -> Array:
     """The standard deviation: the square root of `var`"""
 
     def root(x: Array) -> Array:
-        variance = _variance(x, axes, ddof)
+        centred = deviations(x, axes)
+        scale = scale_for_squares(max(abs(centred), axes))
+        variance = _variance(centred * scale, axes, ddof)
         # As in PyTorch, the gradient at 0 is 0.
-        return hlo.select(variance == 0, 0, hlo.sqrt(hlo.select(variance == 0, 1, variance)))
+        scaled = hlo.select(variance == 0, 0, hlo.sqrt(hlo.select(variance == 0, 1, variance)))
+        return scaled / scale
 
-    return in_wide_floats(real(x), root)
+    return in_wide_floats(_without_offset(x, axes), root)
 
 
 @operator

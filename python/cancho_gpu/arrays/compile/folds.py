@@ -28,7 +28,7 @@ _ROW_REDUCTIONS = {"add": "rowsum", "max": "rowmax"}
 _MAX_MATMUL_DEPTH = 1 << 16  # the lowerings take a long product in pieces by themselves
 _MIN_LANE = 8  # a shorter axis is not worth a lane
 _SUM_BLOCK = 16  # steps of a long sum that are added plainly
-_MAX_PLAIN_SUM = 1024  # elements of a lane that one `rowsum` takes
+_MAX_PLAIN_SUM = 1024  # elements of a lane that one `rowsum` or product takes
 _MAX_TREE_LANE = 64  # for a body that the language has no operation for
 
 Values = Sequence[Value]
@@ -269,8 +269,7 @@ def matmul(kernel: FoldContext, node: Node, coords: Lengths, frame: Frame) -> Va
         kernel.retile(has_matmul=True)
     row, column = result = restricted(kernel.frame, _lanes_in(coords, kernel.frame))
     (left, left_at), (right, right_at) = _factors(kernel, node, coords, result)
-    is_short = is_fixed_within(lengths[-1], _MAX_MATMUL_DEPTH)
-    lane = kernel.lane(lengths[-1].offset if is_short else CHUNK)
+    lane = kernel.lane(_product_depth(kernel, node))
     # The right operand is read in the order that it has in memory.
     is_transposed = fastest_axis(right) == len(right.shape) - 1
     right_frame: Frame = (column, lane) if is_transposed else (lane, column)
@@ -284,6 +283,26 @@ def matmul(kernel: FoldContext, node: Node, coords: Lengths, frame: Frame) -> Va
 
     (total,) = _fold(tiles, coords, lengths, lane, [tiles.broadcast(zero, result)], step)
     return tiles.oriented(total, frame)
+
+
+def _product_depth(kernel: FoldContext, node: Node) -> int:
+    """How much of the last contracted axis one tile product takes.
+
+    A product keeps one running sum for each element, whose error grows with the depth. So a CPU
+    adds up shallower products, as a BLAS does. Constant weights are laid out for whole rows.
+    """
+    length = node.operands[0].shape[-1]
+    if not is_fixed_within(length, _MAX_MATMUL_DEPTH):
+        return CHUNK
+    if kernel.is_gpu or length.offset <= 2 * _MAX_PLAIN_SUM or any(map(_is_weight, node.operands)):
+        return length.offset
+    parts = math.ceil(length.offset / _MAX_PLAIN_SUM)
+    return math.ceil(length.offset / parts / 32) * 32
+
+
+def _is_weight(node: Node) -> bool:
+    is_moved = node.op in ("view", "reshape") or node.attrs.get("function") in ("copy", "cast")
+    return _is_weight(node.operands[0]) if is_moved else node.op == "constant"
 
 
 def _factors(
