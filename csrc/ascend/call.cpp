@@ -116,7 +116,9 @@ void Call::add(const Number& number) {
     begin_argument();
     if (is_run_time) {
         executor_->numbers.push_back(number);
-        signature_ += number.is_real ? R"({"number":true})" : R"({"number":false})";
+        // Beside integers, a real that is whole counts as one of them.
+        const bool has_fraction = number.is_real && number.real != static_cast<double>(number.integer);
+        signature_ += has_fraction ? R"({"number":true})" : R"({"number":false})";
     } else if (number.is_real) {
         signature_ += R"({"bits":)";
         write(std::bit_cast<int64_t>(number.real));

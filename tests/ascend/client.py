@@ -52,12 +52,12 @@ def _declare(function, result, parameters):
 
 @functools.cache
 def library():
-    """The library, with each function's types as its installed headers declare them."""
-    loaded = ctypes.CDLL(str(next((HOME / "lib").glob("libascendcl.*"))))
+    """libhccl and so libascendcl, with each function's types as the installed headers declare."""
+    loaded = ctypes.CDLL(str(next((HOME / "lib").glob("libhccl.*"))))
     text = " ".join(
-        " ".join(path.read_text().split()) for path in (HOME / "include").glob("acl*/*.h")
+        " ".join(path.read_text().split()) for path in (HOME / "include").glob("*/*.h")
     )
-    for result, name, parameters in re.findall(r"ACL_API ([\w* ]+) (acl\w+)\(([^)#]*)\);", text):
+    for result, name, parameters in re.findall(r"ACL_API ([\w* ]+) (\w+)\(([^)#]*)\);", text):
         _declare(getattr(loaded, name), result, parameters)
     for name, parameters in re.findall(r"ACLNN_OPERATOR\(([A-Z]\w*), ([^)]*)\)", text):
         _declare(

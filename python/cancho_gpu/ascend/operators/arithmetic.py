@@ -10,7 +10,7 @@ import functools
 import math
 
 from cancho_gpu import hlo, ops
-from cancho_gpu.arrays.array import Array
+from cancho_gpu.arrays.array import Array, map_op
 from cancho_gpu.ascend.failures import require
 from cancho_gpu.ascend.kinds import Double, Out, Scalar, Tensor, Tensors
 from cancho_gpu.ascend.positional import broadcast, promoted, type_of
@@ -21,32 +21,35 @@ from cancho_gpu.ascend.variants import backward, foreach, in_place, variant
 define = Shorthands(__name__)
 
 
-def _times(x: Array, factor: Array | None) -> Array:
-    return x if factor is None else x * factor
+def _add_scaled(x: Array, other: Array, factor: Array | None) -> Array:
+    """`x + factor * other`, rounded once."""
+    if factor is None:
+        return x + other
+    return map_op("fma", factor, other, x) if type_of(x).is_float else x + factor * other
 
 
 @elementwise("Add")
 def add(x: Tensor, other: Tensor, alpha: Scalar | None, out: Out) -> Array:
     """`x + alpha * other`"""
-    return x + _times(other, alpha)
+    return _add_scaled(x, other, alpha)
 
 
 @elementwise("Sub")
 def sub(x: Tensor, other: Tensor, alpha: Scalar | None, out: Out) -> Array:
     """`x - alpha * other`"""
-    return x - _times(other, alpha)
+    return x - other if alpha is None else _add_scaled(x, other, -alpha)
 
 
 @elementwise("Rsub")
 def rsub(x: Tensor, other: Tensor, alpha: Scalar | None, out: Out) -> Array:
     """`other - alpha * x`"""
-    return other - _times(x, alpha)
+    return sub(other, x, alpha, out)
 
 
 @elementwise("AxpyV2")
 def axpy(x: Tensor, other: Tensor, alpha: Double, out: Out) -> Array:
     """`alpha * x + other`"""
-    return alpha * x + other
+    return _add_scaled(other, x, alpha)
 
 
 variant("AddV3", add)
@@ -139,13 +142,13 @@ define.binary(
 @elementwise("Addcmul")
 def addcmul(x: Tensor, a: Tensor, b: Tensor, value: Scalar | None, out: Out) -> Array:
     """`x + value * a * b`"""
-    return x + _times(a * b, value)
+    return _add_scaled(x, a * b, value)
 
 
 @elementwise("Addcdiv", floats=True)
 def addcdiv(x: Tensor, a: Tensor, b: Tensor, value: Scalar | None, out: Out) -> Array:
     """`x + value * a / b`"""
-    return x + _times(a / b, value)
+    return _add_scaled(x, a / b, value)
 
 
 for _name, _ternary in (("Addcmul", addcmul), ("Addcdiv", addcdiv)):
