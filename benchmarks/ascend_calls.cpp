@@ -32,7 +32,9 @@ double microseconds(Call call) {
     while (times.size() < 200) {
         const auto start = std::chrono::steady_clock::now();
         for (int turn = 0; turn < 1000; ++turn) call();
-        times.push_back(std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
+        times.push_back(
+            std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
+                .count());
     }
     std::sort(times.begin(), times.end());
     return times[times.size() / 2];

@@ -1,4 +1,4 @@
-"""Times a warm call of `aclnnAdd` on 16 x 16 floats, both phases, beside `torch.add` from Python."""
+"""Times both phases of a warm `aclnnAdd` on 16 x 16 floats, beside `torch.add` from Python."""
 
 from __future__ import annotations
 
@@ -20,15 +20,28 @@ def folder(part: str) -> str:
 
 def ours() -> float:
     source, lib = Path(__file__).with_suffix(".cpp"), folder("lib")
-    flags = [f"-I{folder('include')}", f"-L{lib}", f"-Wl,-rpath,{lib}", "-lascendcl", "-ldl", "-pthread"]
+    flags = [
+        f"-I{folder('include')}",
+        f"-L{lib}",
+        f"-Wl,-rpath,{lib}",
+        "-lascendcl",
+        "-ldl",
+        "-pthread",
+    ]
     with tempfile.TemporaryDirectory() as built:
-        subprocess.run(["c++", "-O2", "-std=c++17", source, *flags, "-o", f"{built}/calls"], check=True)
-        return float(subprocess.check_output(f"{built}/calls", env=os.environ | {"CANCHO_GPU_DEVICE": "cpu"}))
+        subprocess.run(
+            ["c++", "-O2", "-std=c++17", source, *flags, "-o", f"{built}/calls"], check=True
+        )
+        return float(
+            subprocess.check_output(f"{built}/calls", env=os.environ | {"CANCHO_GPU_DEVICE": "cpu"})
+        )
 
 
 def main() -> None:
     x, y, out = torch.zeros(3, 16, 16)
-    theirs = median(repeat(lambda: torch.add(x, y, alpha=2, out=out), number=1000, repeat=200)) * 1e3
+    theirs = (
+        median(repeat(lambda: torch.add(x, y, alpha=2, out=out), number=1000, repeat=200)) * 1e3
+    )
     print(f"aclnnAdd, while another thread holds the GIL  {ours():.2f} µs")
     print(f"torch.add, from Python                        {theirs:.2f} µs")
 

@@ -117,7 +117,8 @@ void Call::add(const Number& number) {
     if (is_run_time) {
         executor_->numbers.push_back(number);
         // Beside integers, a real that is whole counts as one of them.
-        const bool has_fraction = number.is_real && number.real != static_cast<double>(number.integer);
+        const bool has_fraction =
+            number.is_real && number.real != static_cast<double>(number.integer);
         signature_ += has_fraction ? R"({"number":true})" : R"({"number":false})";
     } else if (number.is_real) {
         signature_ += R"({"bits":)";

@@ -20,13 +20,15 @@ int main(void) {
     check(aclrtMemcpy(memory, sizeof values, values, sizeof values, ACL_MEMCPY_HOST_TO_DEVICE));
     aclTensor* tensors[3];
     for (int at = 0; at < 3; ++at) {
-        tensors[at] = aclCreateTensor(shape, 2, ACL_FLOAT, NULL, 4 * at, ACL_FORMAT_ND, NULL, 0, memory);
+        tensors[at] =
+            aclCreateTensor(shape, 2, ACL_FLOAT, NULL, 4 * at, ACL_FORMAT_ND, NULL, 0, memory);
     }
     aclScalar* alpha = aclCreateScalar(&ten, ACL_FLOAT);
 
     uint64_t workspace_size;
     aclOpExecutor* executor;
-    check(aclnnAddGetWorkspaceSize(tensors[0], tensors[1], alpha, tensors[2], &workspace_size, &executor));
+    check(aclnnAddGetWorkspaceSize(tensors[0], tensors[1], alpha, tensors[2], &workspace_size,
+                                   &executor));
     check(aclnnAdd(NULL, workspace_size, executor, NULL));
     check(aclrtSynchronizeStream(NULL));
 

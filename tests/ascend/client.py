@@ -54,9 +54,7 @@ def _declare(function, result, parameters):
 def library():
     """libhccl and so libascendcl, with each function's types as the installed headers declare."""
     loaded = ctypes.CDLL(str(next((HOME / "lib").glob("libhccl.*"))))
-    text = " ".join(
-        " ".join(path.read_text().split()) for path in (HOME / "include").glob("*/*.h")
-    )
+    text = " ".join(" ".join(path.read_text().split()) for path in (HOME / "include").glob("*/*.h"))
     for result, name, parameters in re.findall(r"ACL_API ([\w* ]+) (\w+)\(([^)#]*)\);", text):
         _declare(getattr(loaded, name), result, parameters)
     for name, parameters in re.findall(r"ACLNN_OPERATOR\(([A-Z]\w*), ([^)]*)\)", text):

@@ -20,7 +20,9 @@ from gpu.conftest import StandIn
 from ascend import client, ranks
 from ascend.client import AclError, ok
 
-HANDLER = ctypes.CFUNCTYPE(c_int, c_char_p, c_int, c_void_p, c_void_p, c_size_t, c_char_p, c_char_p, c_int, c_void_p)
+HANDLER = ctypes.CFUNCTYPE(
+    c_int, c_char_p, c_int, c_void_p, c_void_p, c_size_t, c_char_p, c_char_p, c_int, c_void_p
+)
 
 
 class Network:
@@ -47,7 +49,9 @@ class Network:
         dtype, waiting = np.dtype(dtype.decode()), vars(self._batch).setdefault("receives", [])
 
         def at(address, shares=1):
-            return np.frombuffer((ctypes.c_char * (shares * count * dtype.itemsize)).from_address(address), dtype)
+            return np.frombuffer(
+                (ctypes.c_char * (shares * count * dtype.itemsize)).from_address(address), dtype
+            )
 
         if call != "end":
             assert self._driver["contexts"] == 1
@@ -60,7 +64,9 @@ class Network:
         elif call != "end":
             sent = at(send, 2 if call == "reduce_scatter" else 1)
             target = at(receive, 2 if call == "all_gather" else 1)
-            in_place = {"all_gather": -1, "reduce_scatter": 1}.get(call, 0) * rank * count * dtype.itemsize
+            in_place = (
+                {"all_gather": -1, "reduce_scatter": 1}.get(call, 0) * rank * count * dtype.itemsize
+            )
             assert receive - send == in_place or not np.shares_memory(sent, target)
             for to in (0, 1):
                 self._mail[to, rank].put(sent.copy())

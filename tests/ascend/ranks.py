@@ -25,13 +25,21 @@ PARA, PTR, NOT_SUPPORT, UNAVAIL = 1, 2, 5, 7
 
 def uploaded(array):
     address = made(client.library().aclrtMalloc, array.nbytes, 0)
-    ok(client.library().aclrtMemcpy(address, array.nbytes, array.ctypes.data, array.nbytes, TO_DEVICE))
+    ok(
+        client.library().aclrtMemcpy(
+            address, array.nbytes, array.ctypes.data, array.nbytes, TO_DEVICE
+        )
+    )
     return address
 
 
 def assert_holds(address, expected):
     found = np.empty_like(expected)
-    ok(client.library().aclrtMemcpy(found.ctypes.data, found.nbytes, address, found.nbytes, TO_HOST))
+    ok(
+        client.library().aclrtMemcpy(
+            found.ctypes.data, found.nbytes, address, found.nbytes, TO_HOST
+        )
+    )
     assert found.tobytes() == expected.tobytes(), (found, expected)
 
 
@@ -40,7 +48,9 @@ def drawn(dtype):
     random = np.random.default_rng(0)
     if dtype.kind in "iu":
         return random.integers(0 if dtype.kind == "u" else -11, 12, (2, 2, COUNT)).astype(dtype)
-    return (random.normal(size=(2, 2, COUNT)) * 2.0 ** random.integers(-22, 12, (2, 2, COUNT))).astype(dtype)
+    return (
+        random.normal(size=(2, 2, COUNT)) * 2.0 ** random.integers(-22, 12, (2, 2, COUNT))
+    ).astype(dtype)
 
 
 def check_collectives(rank, comm, unreduced=()):
@@ -124,7 +134,9 @@ def check_fused(rank, comm, count):
     ][:count]:
         values = {key: torch.tensor(value).float() for key, value in given.items()}
         values |= {"comm": comm, "eps": 0.5, "out": torch.zeros(expected.shape), "total": None}
-        np.testing.assert_allclose(client.run(name, values)["out"], expected, 1e-5, 1e-5, err_msg=name)
+        np.testing.assert_allclose(
+            client.run(name, values)["out"], expected, 1e-5, 1e-5, err_msg=name
+        )
 
 
 def joined(rank, file):
@@ -136,7 +148,11 @@ def joined(rank, file):
         file.with_suffix(".draft").rename(file)
     while not file.exists():
         time.sleep(0.01)
-    ok(hccl.HcclCommInitRootInfo(2, file.read_bytes(), rank, ctypes.byref(comm := ctypes.c_void_p())))
+    ok(
+        hccl.HcclCommInitRootInfo(
+            2, file.read_bytes(), rank, ctypes.byref(comm := ctypes.c_void_p())
+        )
+    )
     return comm.value
 
 

@@ -14,7 +14,9 @@ from cancho_gpu.ascend import listing
 def example(tmp_path_factory):
     config = command("ascend", "cmake").stdout.strip()
     strict = "-DCMAKE_C_FLAGS=-std=c99 -Wall -Wextra -Wpedantic -Werror"
-    folder = build_example("ascend", "", tmp_path_factory.mktemp("ascend"), f"-Dascendcl_DIR={config}", strict)
+    folder = build_example(
+        "ascend", "", tmp_path_factory.mktemp("ascend"), f"-Dascendcl_DIR={config}", strict
+    )
 
     def run(**variables):
         env = os.environ | {"CANCHO_GPU_DEVICE": "cpu"} | variables
@@ -39,7 +41,12 @@ def test_the_example_adds(example):
     ],
 )
 def test_what_is_missing_is_a_status_and_a_message(example, variable, message, tmp_path):
-    done = example(**{variable: "it's absent" if variable != "CC" else "absent", "CANCHO_GPU_CACHE": str(tmp_path)})
+    done = example(
+        **{
+            variable: "it's absent" if variable != "CC" else "absent",
+            "CANCHO_GPU_CACHE": str(tmp_path),
+        }
+    )
     assert done.returncode == 1
     assert message in done.stderr
 

@@ -8,7 +8,19 @@ import pytest
 import torch
 
 from ascend import client
-from ascend.client import ND, ON_DEVICE, TO_DEVICE, TO_HOST, AclError, DeviceTensor, call, integers, made, ok, prepare
+from ascend.client import (
+    ND,
+    ON_DEVICE,
+    TO_DEVICE,
+    TO_HOST,
+    AclError,
+    DeviceTensor,
+    call,
+    integers,
+    made,
+    ok,
+    prepare,
+)
 
 INVALID, NOT_FOUND, UNINITIALISED, BAD_ALLOC, NO_DEVICE = 100000, 100024, 100001, 200000, 200002
 NULL_ARGUMENT, INVALID_ARGUMENT = 161001, 161002
@@ -26,7 +38,9 @@ def refused(status, words, function, *arguments):
 
 def test_nothing_works_outside_a_session():
     acl = client.library()
-    refused(UNINITIALISED, "`aclInit` has not been called", acl.aclrtMalloc, byref(c_void_p()), 4, 0)
+    refused(
+        UNINITIALISED, "`aclInit` has not been called", acl.aclrtMalloc, byref(c_void_p()), 4, 0
+    )
     refused(100037, "no `aclInit`", acl.aclFinalize)
 
 
@@ -42,7 +56,16 @@ def test_memory_is_copied_by_rows_and_filled_in_part(acl):
 def test_bad_memory_is_refused(acl):
     host, x = ctypes.create_string_buffer(64), made(acl.aclrtMalloc, 16, 0)
     refused(INVALID, "do not fit in a capacity of 8", acl.aclrtMemcpy, x, 8, host, 16, TO_DEVICE)
-    refused(INVALID, "needs 64 bytes, but its memory has 16", acl.aclrtMemcpy, x, 64, host, 64, TO_DEVICE)
+    refused(
+        INVALID,
+        "needs 64 bytes, but its memory has 16",
+        acl.aclrtMemcpy,
+        x,
+        64,
+        host,
+        64,
+        TO_DEVICE,
+    )
     refused(INVALID, "`from` is null", acl.aclrtMemcpy, x, 8, None, 8, TO_DEVICE)
     refused(INVALID, "`to` is device memory", acl.aclrtMemcpy, x, 8, x, 8, TO_HOST)
     refused(BAD_ALLOC, "memory", acl.aclrtMalloc, byref(c_void_p()), 2**62, 0)
@@ -53,7 +76,11 @@ def test_bad_memory_is_refused(acl):
 
 
 def test_bad_operands_are_refused_and_nothing_is_written(acl):
-    x, out, wide = DeviceTensor(ramp(2, 3)), DeviceTensor(torch.zeros(2, 3)), DeviceTensor(ramp(2, 4))
+    x, out, wide = (
+        DeviceTensor(ramp(2, 3)),
+        DeviceTensor(torch.zeros(2, 3)),
+        DeviceTensor(ramp(2, 4)),
+    )
     whole, gone = DeviceTensor(torch.zeros(2, 3).int()), DeviceTensor(ramp(2, 3))
     ok(acl.aclDestroyTensor(gone.handle))
     short = acl.aclCreateTensor(integers([9, 3]), 2, 0, None, 0, ND, None, 0, x.address)
@@ -159,7 +186,9 @@ def test_threads_may_call_at_once(acl):
 def by_name(acl, name, inputs, output, attributes=None):
     def described(tensors):
         array = c_void_p * len(tensors)
-        descs = (acl.aclCreateTensorDesc(0, x.host.ndim, integers(x.host.shape), ND) for x in tensors)
+        descs = (
+            acl.aclCreateTensorDesc(0, x.host.ndim, integers(x.host.shape), ND) for x in tensors
+        )
         buffers = (acl.aclCreateDataBuffer(x.address, x.host.nbytes) for x in tensors)
         return len(tensors), array(*descs), array(*buffers)
 
@@ -167,10 +196,16 @@ def by_name(acl, name, inputs, output, attributes=None):
 
 
 def test_an_operator_is_called_by_name(acl):
-    x, out, attributes = DeviceTensor(ramp(2, 3)), DeviceTensor(torch.zeros(2, 3)), acl.aclopCreateAttr()
+    x, out, attributes = (
+        DeviceTensor(ramp(2, 3)),
+        DeviceTensor(torch.zeros(2, 3)),
+        acl.aclopCreateAttr(),
+    )
     ok(acl.aclopSetAttrFloat(attributes, b"alpha", 0.5))
     ok(by_name(acl, b"Add", [x, x], out, attributes))
     assert torch.equal(out.read(), ramp(2, 3) * 1.5)
-    refused(INVALID, "`Mul` has no attribute `alpha`", by_name, acl, b"Mul", [x, x], out, attributes)
+    refused(
+        INVALID, "`Mul` has no attribute `alpha`", by_name, acl, b"Mul", [x, x], out, attributes
+    )
     refused(INVALID, "takes fewer tensors", by_name, acl, b"Exp", [x, x], out)
     refused(NOT_FOUND, "no operator `Maximun`.*Maximum", by_name, acl, b"Maximun", [x, x], out)

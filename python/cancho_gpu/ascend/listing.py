@@ -26,10 +26,12 @@ _HEADER = """\
 _PAGE = """\
 # AscendCL operators
 
-The {count:,} operators of [libascendcl](ascend.md), each without its `aclnn`. `scripts/ascend` writes this page from their table.
+The {count:,} operators of [libascendcl](ascend.md), each without its `aclnn`. `scripts/ascend`
+writes this page from their table.
 
-Parameters are in the C order, and `aclnnop/aclnn_ops.h` has their types. One in bold is written, and one with `?` may be null.
-A name in `torch` stands for PyTorch's meaning. "As `X`" has the meaning of `X`, with the parameters that are listed.
+Parameters are in the C order, and `aclnnop/aclnn_ops.h` has their types. One in bold is written,
+and one with `?` may be null. A name in `torch` stands for PyTorch's meaning. "As `X`" has the
+meaning of `X`, with the parameters that are listed.
 """
 
 

@@ -22,7 +22,9 @@ def normed(total, gamma, eps):
 for name in "MatmulAllReduce MatmulReduceScatter MatmulAllGather MatmulAlltoAll AllGatherMatmul AlltoAllMatmul".split():
     case(name, lambda x, weight, bias: x @ weight + bias, x=(4, 6), weight=(6, 5), bias=(5,))
     case(name, lambda x, weight: x @ weight, weight=(6, 5), bias=None)
-for name in "QuantMatmulAllReduce QuantReduceScatter QuantMatmulAlltoAll AlltoAllQuantMatmul".split():
+for (
+    name
+) in "QuantMatmulAllReduce QuantReduceScatter QuantMatmulAlltoAll AlltoAllQuantMatmul".split():
     case(name, scaled, **BYTES)
 case(
     "WeightQuantMatmulAllReduce",
@@ -32,7 +34,9 @@ case(
 for x in ((4, 6), BYTES["x"]):
     case(
         "QuantMatmulAllReduceAddRmsNorm",
-        lambda x, weight, scale, residual, gamma, eps: normed(scaled(x, weight, scale) + residual, gamma, eps),
+        lambda x, weight, scale, residual, gamma, eps: normed(
+            scaled(x, weight, scale) + residual, gamma, eps
+        ),
         **BYTES | {"x": x, "residual": (4, 6), "gamma": (6,)},
     )
 case("MoeDistributeDispatch", lambda x: x)

@@ -46,7 +46,12 @@ def _collected(
 
 
 def _of_collected(
-    kind: CollectiveKind, comm: Group, x: Array, weight: Array, scale: Array | None, bias: Array | None
+    kind: CollectiveKind,
+    comm: Group,
+    x: Array,
+    weight: Array,
+    scale: Array | None,
+    bias: Array | None,
 ) -> Array:
     """The scaled product of the collective of x, with its bias."""
     product = _product(exchange(kind, named(x, "... m k"), comm), weight)
@@ -60,43 +65,57 @@ def _add_rms_norm(x: Array, residual: Array, gamma: Array, eps: float) -> list[A
 
 
 @operator("MatmulAllReduce")
-def matmul_all_reduce(x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out) -> Array:
+def matmul_all_reduce(
+    x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out
+) -> Array:
     """The ranks' sum of `x @ weight`, plus `bias`"""
     return _collected(ALL_REDUCE, comm, x, weight, bias=bias)
 
 
 @operator("MatmulReduceScatter")
-def matmul_reduce_scatter(x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out) -> Array:
+def matmul_reduce_scatter(
+    x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out
+) -> Array:
     """This rank's share of `MatmulAllReduce`"""
     return _collected(REDUCE_SCATTER, comm, x, weight, bias=bias)
 
 
 @operator("MatmulAllGather")
-def matmul_all_gather(x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out) -> Array:
+def matmul_all_gather(
+    x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out
+) -> Array:
     """Every rank's `x @ weight`, joined, plus `bias`"""
     return _collected(ALL_GATHER, comm, x, weight, bias=bias)
 
 
 @operator("MatmulAlltoAll")
-def matmul_all_to_all(x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out) -> Array:
+def matmul_all_to_all(
+    x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out
+) -> Array:
     """This rank's share of every rank's `x @ weight`, joined, plus `bias`"""
     return _collected(ALL_TO_ALL, comm, x, weight, bias=bias)
 
 
 @operator("AllGatherMatmul")
-def all_gather_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out) -> Array:
+def all_gather_matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out
+) -> Array:
     """Every rank's `x`, joined, times `weight`, plus `bias`"""
     return _of_collected(ALL_GATHER, comm, x, weight, None, bias)
 
 
 @operator("AlltoAllMatmul")
-def all_to_all_matmul(x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out) -> Array:
+def all_to_all_matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, comm: Group, out: Out
+) -> Array:
     """This rank's share of every rank's `x`, joined, times `weight`, plus `bias`"""
     return _of_collected(ALL_TO_ALL, comm, x, weight, None, bias)
 
 
 @operator("QuantMatmulAllReduce")
-def quant_matmul_all_reduce(x: Tensor, weight: Tensor, scale: Tensor, comm: Group, out: Out) -> Array:
+def quant_matmul_all_reduce(
+    x: Tensor, weight: Tensor, scale: Tensor, comm: Group, out: Out
+) -> Array:
     """The ranks' sum of `(x @ weight) * scale`"""
     return _collected(ALL_REDUCE, comm, x, weight, scale)
 
@@ -108,13 +127,17 @@ def quant_reduce_scatter(x: Tensor, weight: Tensor, scale: Tensor, comm: Group, 
 
 
 @operator("QuantMatmulAlltoAll")
-def quant_matmul_all_to_all(x: Tensor, weight: Tensor, scale: Tensor, comm: Group, out: Out) -> Array:
+def quant_matmul_all_to_all(
+    x: Tensor, weight: Tensor, scale: Tensor, comm: Group, out: Out
+) -> Array:
     """This rank's share of every rank's `(x @ weight) * scale`, joined"""
     return _collected(ALL_TO_ALL, comm, x, weight, scale)
 
 
 @operator("AlltoAllQuantMatmul")
-def all_to_all_quant_matmul(x: Tensor, weight: Tensor, scale: Tensor, comm: Group, out: Out) -> Array:
+def all_to_all_quant_matmul(
+    x: Tensor, weight: Tensor, scale: Tensor, comm: Group, out: Out
+) -> Array:
     """This rank's share of every rank's `x`, joined, times `weight`, times `scale`"""
     return _of_collected(ALL_TO_ALL, comm, x, weight, scale, None)
 
@@ -124,7 +147,9 @@ def weight_quant_matmul_all_reduce(
     x: Tensor, weight: Tensor, scale: Tensor, offset: Tensor | None, comm: Group, out: Out
 ) -> Array:
     """The ranks' sum of `x @ ((weight - offset) * scale)`"""
-    centred = affine(real(named(weight, "k n")), None, None if offset is None else _of_columns(-real(offset)))
+    centred = affine(
+        real(named(weight, "k n")), None, None if offset is None else _of_columns(-real(offset))
+    )
     return _collected(ALL_REDUCE, comm, x, centred, scale)
 
 
@@ -140,7 +165,7 @@ def matmul_all_reduce_add_rms_norm(
     out: Out,
     total: Out | None,
 ) -> list[Array]:
-    """`total` is `residual` plus the ranks' sum of `(x @ weight) * scale`, and `out` its RMS norm"""
+    """`total` is `residual` plus `QuantMatmulAllReduce`, and `out` its RMS norm"""
     return _add_rms_norm(_collected(ALL_REDUCE, comm, x, weight, scale), residual, gamma, eps)
 
 
@@ -162,7 +187,9 @@ def all_to_all_add_rms_norm(
 variant("MatmulAllReduceV2", matmul_all_reduce)
 variant("MatmulReduceScatterV2", matmul_reduce_scatter)
 variant("AllGatherMatmulV2", all_gather_matmul)
-variant("QuantMatmulAllReduceV2 QuantMatmulAllReduceV3 QuantMatmulAllReduceV4", quant_matmul_all_reduce)
+variant(
+    "QuantMatmulAllReduceV2 QuantMatmulAllReduceV3 QuantMatmulAllReduceV4", quant_matmul_all_reduce
+)
 variant("WeightQuantMatmulAllReduceAddRmsNorm", matmul_all_reduce_add_rms_norm)
 variant("MatmulAllReduceAddRmsNorm", matmul_all_reduce_add_rms_norm, scale=None)
 in_place("InplaceQuantMatmulAllReduceAddRmsNorm", matmul_all_reduce_add_rms_norm)
