@@ -18,7 +18,11 @@ TABLE = {"server_list": [{"device": [{"rank_id": "0"}]}, {"device": [{"rank_id":
 
 
 def output_of(*words, **variables):
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CANCHO_GPU_DEVICE": "cpu"} | variables
+    env = (
+        os.environ
+        | {"PYTHONPATH": os.pathsep.join(sys.path), "CANCHO_GPU_DEVICE": "cpu"}
+        | variables
+    )
     done = subprocess.run(
         list(map(str, words)), env=env, capture_output=True, text=True, timeout=600
     )
