@@ -91,7 +91,7 @@ def test_a_fault_ends_a_programs_loop_and_is_that_of_the_first_turn():
         return hlo.scan(lambda total, x: (total + root(x), None), hlo.slice(xs, t=0), xs)[0]
 
     with pytest.raises(ValueError, match=r"\[n=1\]"):
-        endless(np.float32([100, 4, 50]))
+        endless(np.float32([100, 3.5, 50]))
     with pytest.raises(ValueError, match=r"\[n=2\]"):
         scanned(np.float32([[1, 1, 1], [1, 1, -1], [-1, 1, 1]]))
 

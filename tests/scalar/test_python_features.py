@@ -3,6 +3,7 @@
 import enum
 import functools
 import math
+import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -215,6 +216,94 @@ def ackermann(m, n):
 @long
 def test_mutual_and_nested_recursion():
     agrees(lambda n: (expression(n), ackermann(n % 3, n % 5)), np.arange(70, dtype=np.int32))
+
+
+def integral(function, a, b, tolerance):
+    middle, ends = (a + b) / 2, function(a) + function(b)
+    coarse, fine = (b - a) * ends / 2, (b - a) * (ends + 2 * function(middle)) / 4
+    if abs(coarse - fine) < tolerance:
+        return fine
+    return integral(function, a, middle, tolerance) + integral(function, middle, b, tolerance)
+
+
+def test_a_parameter_that_is_only_passed_on_outlives_an_earlier_call():
+    agrees(lambda x: integral(lambda t: t * t, 0, x, 1e-2), np.linspace(0, 7, 29))
+
+
+def pushed(pair, n):
+    return pair[0] if n == 0 else pushed([pair[1], sum(pair)], n - 1)
+
+
+def replaced_lists(n):
+    row = [1, 0, 0, 0]
+    for _ in range(n):
+        below = [1] * 4
+        for k in range(1, 4):
+            below[k] = row[k - 1] + row[k]
+        row = below
+    signs = [1, -1] if n % 2 else [-1, 1]
+    ordered = [*row]
+    ordered.sort(key=lambda k: k % 5)
+    ordered.reverse()
+    grid = np.array([[n, 2], signs])
+    grid[1, n % 2] += np.full(3, 7)[n % 3] + grid.shape[1] + grid.size
+    found = ordered.index(1), row.count(0), functools.reduce(operator.mul, filter(None, row))
+    return *row, *ordered, *found, int(grid[1, 0]), pushed([0, 1], n)
+
+
+@long
+def test_one_list_takes_anothers_place_in_a_loop_a_branch_and_a_recursion():
+    agrees(replaced_lists, np.arange(14, dtype=np.int32))
+
+
+class StuckError(ArithmeticError):
+    def __init__(self, at, tries=3):
+        super().__init__(f"stuck at {at}")
+        self.at, self.tries = at, tries
+
+
+class Offset:
+    amount = 5
+
+    def __call__(self, n):
+        return n + self.amount
+
+
+OFFSET, BONUS = Offset(), {1: 20, 3: 40}
+
+
+def handled(n):
+    try:
+        if n > 3:
+            raise StuckError(OFFSET(n))
+        return 12 // n + BONUS.get(n, 0)
+    except ArithmeticError as error:
+        if not isinstance(error, StuckError):
+            return Level["LOW"] + sum(ALBEDO.values())
+    try:
+        raise StuckError(n, n - 1)
+    except StuckError as error:
+        return error.at * 100 + error.tries
+
+
+def test_a_handler_sees_an_exceptions_class_and_attributes():
+    agrees(handled, np.arange(-2, 7, dtype=np.int32))
+
+
+def test_calls_outside_jit_share_one_recording():
+    class Counting:
+        reads = 0
+
+        @property
+        def one(self):
+            self.reads += 1
+            return 1
+
+    counting = Counting()
+    operation = cg.vectorize(lambda n: n + counting.one)
+    for size in 1, 2, 3:
+        assert operation(np.arange(size, dtype=np.int32)).tolist() == list(range(1, size + 1))
+    assert counting.reads == 1
 
 
 def bisect(function, low, high, steps=20):

@@ -7,13 +7,25 @@ import pytest
 
 import cancho_gpu as cg
 
-HEAD = "import math\nimport numpy as np\nTABLE = np.arange(4)\nCOUNT = 0\ndef f(x, n):\n"
+HEAD = "import enum, math, random\nimport numpy as np\nTABLE = np.arange(4)\nCOUNT = 0\nKind = enum.Enum('Kind', 'A B')\ndef f(x, n):\n"
 
 # A body, whose line with `#` is at fault; and a part of what is said.
 CASES = [
     ("print(x) #\nreturn x", "call the function on plain numbers"),
     ("return np.arctan(x) #", "use `math.atan`"),
-    ("return math.nextafter(x, 1) #", "write it as a Python function"),
+    ("return math.fsum((x, 1)) #", "use `sum`"),
+    ("return np.clip(x, 0, 1) #", "a call of `clip`"),
+    ("return random.gauss(x, 1) #", "a call of `gauss`"),
+    ("raise ValueError('bad %d' % n) #", "f-string"),
+    ("g = (k for k in range(n))\nreturn sum(g) + max(g) #", "second use of an iterator"),
+    ("g = zip((1, 2), (x, x))\nwhile n:\n    n -= len(list(g)) #\nreturn x", "make it again"),
+    ("v = [1, 2]\nfor k in v:\n    v.pop() #\nreturn x", "go over a copy"),
+    ("v = np.zeros(4)\nv[1:][0] = x #\nreturn v[1]", "a slice of an array"),
+    ("return np.zeros(4) == 0 #", "loop over its items"),
+    ("return np.ones((2, 2)) * 2 #", "loop over its items"),
+    ("return [x] == (x,) #", "make each a `tuple"),
+    ("v = w = [1]\nif n:\n    v = [2]\nw[0] = 3 #\nreturn v[0]", "`v[:] = ...`"),
+    ("v = [1]\nif n:\n    v = [2, 3]\nreturn v[0] #", "lists of one length"),
     ("return math.sqroot(x) #", "sqrt"),
     ("y = 1\nreturn lenn(y) #", "`lenn` is not defined"),
     ("with open('a'): #\n    return x", "use `try` and `finally`"),
@@ -25,7 +37,7 @@ CASES = [
     ("v = [0] * n #\nreturn x", "make it a constant"),
     ("v = [0] * 1000 #\nreturn x", "at most 256 items"),
     ("v = []\nwhile n:\n    v.append(n) #\n    n -= 1\nreturn x", "at its full size"),
-    ("v = [1, 2]\nwhile n:\n    v = [v[1], n] #\n    n -= 1\nreturn x", "assign to its items"),
+    ("v = [1, 2]\nwhile n:\n    v = [v[1], n]\n    v[0] = 1 #\nreturn x", "`v[:] = ...`"),
     ("return [k for k in range(3) if k > n] #", "use a `for` loop"),
     ("return TABLE[x] #", "use `int(...)`"),
     ("return TABLE[1:][n] #", "loop over a `range`"),
@@ -38,11 +50,13 @@ CASES = [
     ("return f(x) #", "missing a required argument: 'n'"),
     ("return round(x, 2) #", "round(x * 100) / 100"),
     ("return n + 2**70 * (n > 0) #", "fits no type"),
+    ("return n == Kind.A #", "annotate its parameter"),
+    ("return n is Kind.A #", "annotate its parameter"),
     ("return x is n #", "use `==`"),
     ("return 'a' + x #", "must be a number"),
     (
         "def g(h, k):\n    return g(lambda: h(), k - 1) if k else h() #\nreturn g(lambda: x, n)",
-        "same lists and functions",
+        "the same functions",
     ),
     ("def g(y):\n    return str(y) #\nreturn g(x)", "in this call of `g`"),
 ]
@@ -67,6 +81,7 @@ def test_a_refusal_is_at_its_line_and_says_what_to_write(body, said, tmp_path):
     line = text[: text.find("#" if "#" in text else "def f")].count("\n") + 1
     assert (caught.value.file, caught.value.line) == (str(path), line)
     assert said in str(caught.value)
+    assert "help: " in str(caught.value) or said.startswith(("missing", "in this", "`lenn`"))
 
 
 def test_a_function_needs_the_source_that_python_compiled(tmp_path):

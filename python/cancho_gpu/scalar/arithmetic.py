@@ -42,7 +42,7 @@ def _holding(dtype: DType, value: int) -> DType:
     for each in (dtype, _promoted(dtype, I32), I64, U64):
         if each.lowest <= value <= each.highest:
             return each
-    notes = ["help: write it as a float, or reduce it modulo 2**64"]
+    notes = ["help: write it as a float; or leave out a modulus of 2**64, since u64 wraps"]
     raise Refusal("type", f"an integer of {value.bit_length()} bits fits no type", notes=notes)
 
 

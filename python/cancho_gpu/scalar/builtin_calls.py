@@ -6,47 +6,67 @@ import enum
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
 from cancho_gpu.arrays.array import element_type
 from cancho_gpu.diagnostics import Refusal
-from cancho_gpu.scalar import library
+from cancho_gpu.scalar import exact_math, library
 from cancho_gpu.scalar.arithmetic import is_bool, is_float
-from cancho_gpu.scalar.containers import MAX_ITEMS, ChosenList
+from cancho_gpu.scalar.containers import MAX_ITEMS
 from cancho_gpu.scalar.intrinsics import IntrinsicFunction, Intrinsics
 from cancho_gpu.scalar.math_library import MATH
-from cancho_gpu.scalar.operators import ListMethod, Operators, is_constant
-from cancho_gpu.scalar.raising import FormattedText, NewException
+from cancho_gpu.scalar.operators import OPERATORS, ListMethod, Operators, is_constant
+from cancho_gpu.scalar.paths import ExitKind
+from cancho_gpu.scalar.raising import CaughtException, FormattedText, NewException
+from cancho_gpu.scalar.registers import Mask
 from cancho_gpu.scalar.values import (
+    AnyList,
     EnumMember,
     FunctionValue,
     Iteration,
     LocalList,
-    MethodValue,
+    PartialCall,
+    StateOwner,
+    TableView,
     Value,
     codes_of,
     described,
     is_number,
+    leaves_of,
     unsupported,
 )
 
 # Each is translated by the method of its name.
-_NATIVE = (bool, enumerate, float, isinstance, len, list, map, range, reversed, tuple, zip)
-_ARRAY_MAKERS = {np.zeros: 0, np.empty: 0, np.ones: 1}
-_ON_INTEGERS = (math.gcd, math.lcm, math.isqrt, math.factorial)
+_NATIVE = (bool, enumerate, filter, float, isinstance, len, list, map, range, reversed, tuple, zip)
+_ARRAY_MAKERS = (np.array, np.empty, np.full, np.ones, np.zeros)
 _ON_NUMBERS = {abs, divmod, int, round, *MATH} - {math.dist, math.prod}
 
 
+_ADVICE: dict[object, str] = {
+    print: "return the value, or call the function on plain numbers to watch it",
+    math.fsum: "use `sum`",
+    next: "use a `for` loop that returns or breaks",
+    type: "use `isinstance`",
+    **dict.fromkeys((str, repr, format), "use an f-string, in an exception's message"),
+}
+
+
 def _advice(function: object, name: str) -> str:
-    if function is print:
-        return "return the value, or call the function on plain numbers to watch it"
-    if isinstance(function, np.ufunc):
+    module = getattr(function, "__module__", None) or ""
+    if isinstance(function, Hashable) and function in _ADVICE:
+        return _ADVICE[function]
+    if isinstance(getattr(function, "__self__", None), str):
+        return _ADVICE[str]
+    if isinstance(function, np.ufunc) or module.startswith("numpy"):
         own = name.replace("arc", "a")
         return f"use `math.{own}`" if hasattr(math, own) else "use Python's operators, or `math`"
+    if module == "itertools":
+        return "write it as a loop"
     if isinstance(function, type):
         return "use a `NamedTuple`, an `Enum`, a tuple or a list"
     return "write it as a Python function of numbers, or compute it beforehand and pass it in"
@@ -55,24 +75,34 @@ def _advice(function: object, name: str) -> str:
 class BuiltinCalls(Operators):
     def call(self, function: Value, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
         match function:
+            case FunctionValue() if function.host in _ARRAY_MAKERS:
+                function = function.host
+            case FunctionValue() if function.is_foreign:
+                try:
+                    return self.call_function(function, args, keywords)
+                except Refusal:
+                    advice = _advice(function.host, function.name)
+                    raise unsupported(f"a call of `{function.name}`", advice) from None
             case FunctionValue():
                 return self.call_function(function, args, keywords)
-            case MethodValue():
-                return self.call(function.function, [function.receiver, *args], keywords)
+            case PartialCall():
+                given = dict(function.keywords) | dict(keywords)
+                return self.call(function.function, [*function.args, *args], given)
             case IntrinsicFunction():
                 return Intrinsics(self).call(function, list(args))
             case ListMethod(name=name):
                 return self._native(
                     name, getattr(self, f"_list_{name.lstrip('_')}"), args, keywords
                 )
-            case functools.partial():
-                given = {name: self.lift(x) for name, x in function.keywords.items()}
-                args = [*self.lift(function.args), *args]
-                return self.call(self.lift(function.func), args, {**given, **keywords})
         if not callable(function):
             raise Refusal("type", f"{described(function)} cannot be called")
+        method = type(function).__call__
+        if not isinstance(function, type) and isinstance(method, FunctionType):
+            return self.call(self.lift(method), [function, *args], keywords)
+        if function in OPERATORS and len(args) == 2:
+            return self.binary(OPERATORS[function](), *args)
         name = getattr(function, "__name__", type(function).__name__)
-        if function in _NATIVE:
+        if function in _NATIVE or function in _ARRAY_MAKERS:
             return self._native(name, getattr(self, f"_{name}"), args, keywords)
         own = library.BUILTINS.get(function) or MATH.get(function)
         is_pure = own or getattr(function, "__module__", None) == "math"
@@ -84,14 +114,11 @@ class BuiltinCalls(Operators):
             what = f"an argument of `{name}`"
             if function is abs and args and (method := self.special_method(args[0], "abs")):
                 return self.call(method, args, keywords)
-            if function in _ON_INTEGERS:
+            if function in exact_math.ON_INTEGERS:
                 args = [self.whole(x, what) for x in args]
             elif function in _ON_NUMBERS:
                 args = [self.number(x, what) for x in args]
             return self.call(self.lift(own), args, keywords)
-        if function in _ARRAY_MAKERS:
-            maker = functools.partial(self._array, _ARRAY_MAKERS[function])
-            return self._native(name, maker, args, keywords)
         if isinstance(function, type) and (maker := self._constructor(function)):
             return self._native(name, maker, args, keywords)
         raise unsupported(f"a call of `{name}`", _advice(function, name))
@@ -108,6 +135,8 @@ class BuiltinCalls(Operators):
     # Classes
 
     def _constructor(self, kind: type) -> Any:
+        if kind is functools.partial:
+            return lambda function, /, *args, **rest: PartialCall(function, args, (*rest.items(),))
         if issubclass(kind, BaseException):
             return lambda *args: NewException(kind, args)
         if issubclass(kind, enum.Enum):
@@ -134,14 +163,40 @@ class BuiltinCalls(Operators):
         pairs = [(n if by_code else self.lift(x.value), n) for x, n in codes_of(kind).items()]
         return EnumMember(kind, self.look_up(pairs, value, error))
 
-    def _array(self, fill: int, shape: Value, dtype: Any = float) -> LocalList:
-        """NumPy's `zeros` and its like, as lists within lists whose items keep one type."""
-        first, *rest = self.items(shape) if isinstance(shape, tuple | LocalList) else [shape]
-        count = min(self.fixed(first, "an array's length"), MAX_ITEMS + 1)
-        if rest:
-            return self.new_list([self._array(fill, tuple(rest), dtype) for _ in range(count)])
-        own = {float: self.real, int: self.integer}.get(dtype) or element_type(dtype).compute
-        return self.new_list([fill] * count, own)
+    # NumPy's arrays, as lists within lists whose items keep one type
+
+    def _array(self, items: Value, dtype: Any = None) -> LocalList:
+        def nested(x: Value) -> Value:
+            return x if is_number(x) else tuple(map(nested, self.items(x)))
+
+        def made(rows: Value) -> LocalList:
+            if len({len(x) if isinstance(x, tuple) else None for x in rows}) > 1:
+                raise unsupported("an array whose rows differ in length", "use a list of lists")
+            return self.new_list([made(x) if isinstance(x, tuple) else x for x in rows], own)
+
+        rows = nested(self.items(items))
+        if dtype is None:
+            own = functools.reduce(self.merged_type, [*leaves_of(rows)] * 2 or [0.0] * 2).dtype
+        else:
+            own = {float: self.real, int: self.integer}.get(dtype) or element_type(dtype).compute
+        return made(rows)
+
+    def _full(self, shape: Value, fill_value: Value, dtype: Any = None) -> LocalList:
+        rows: Value = self.number(fill_value, "`fill_value`")
+        for length in reversed(self.items(shape) if not is_number(shape) else [shape]):
+            rows = (rows,) * min(self.fixed(length, "an array's length"), MAX_ITEMS + 1)
+            if sum(1 for _ in leaves_of(rows)) > MAX_ITEMS:
+                notes = ["help: look values up in a captured array, which may have any size"]
+                raise Refusal("limit", f"an array has at most {MAX_ITEMS} items", notes=notes)
+        return self._array(rows, dtype)
+
+    def _zeros(self, shape: Value, dtype: Any = float) -> LocalList:
+        return self._full(shape, 0, dtype)
+
+    def _ones(self, shape: Value, dtype: Any = float) -> LocalList:
+        return self._full(shape, 1, dtype)
+
+    _empty = _zeros
 
     # Built-in functions
 
@@ -151,13 +206,17 @@ class BuiltinCalls(Operators):
     def _float(self, x: Value = 0.0) -> Value:
         return self.folded(float, x) if isinstance(x, str) else self.as_float(self.number(x))
 
-    def _isinstance(self, x: Value, kinds: Any) -> bool:
+    def _isinstance(self, x: Value, kinds: Any) -> Mask:
+        if isinstance(x, CaughtException):
+            return self.is_instance(x, kinds)
         kind: type = type(x)
         if is_number(x):
             kind = float if is_float(x) else bool if is_bool(x) else int
         elif isinstance(x, EnumMember | NewException):
             kind = x.kind
-        elif isinstance(x, LocalList | ChosenList):
+        elif isinstance(x, TableView) or self.is_array(x):
+            kind = np.ndarray
+        elif isinstance(x, AnyList):
             kind = list
         elif isinstance(x, library.ComplexNumber) and not self.is_in_library:
             kind = complex
@@ -181,7 +240,7 @@ class BuiltinCalls(Operators):
         return Iteration(length, lambda at: self.affine(start, step, at))
 
     def _whole_sequence(self, x: Value) -> Iteration:
-        if (sequence := self.iteration(x)).is_filtered:
+        if (sequence := self.used(x)).is_filtered:
             raise unsupported("this use of a generator that has an `if`", "use a `for` loop")
         return sequence
 
@@ -204,11 +263,23 @@ class BuiltinCalls(Operators):
             self.call(min, [lengths], {}),
             lambda at: tuple(each.item(at) for each in sequences),
             any(each.is_unrolled for each in sequences),
+            once=StateOwner(),
         )
 
     def _map(self, function: Value, first: Value, *others: Value) -> Iteration:
         rows = self._zip(first, *others)
         return replace(rows, item=lambda at: self.call(function, rows.item(at), {}))
+
+    def _filter(self, function: Value, x: Value) -> Iteration:
+        sequence = self.used(x)
+
+        def item(at: Value) -> Value:
+            found = sequence.item(at)
+            is_kept = self.test(found if function is None else self.call(function, [found], {}))
+            self.leave_unless(is_kept, ExitKind.CONTINUE)
+            return found
+
+        return replace(sequence, item=item, is_filtered=True)
 
     # Methods
 
@@ -219,7 +290,7 @@ class BuiltinCalls(Operators):
         self.set_items(target, [*self.items(target), *self.items(items)])
 
     def _list_copy(self, target: Value) -> LocalList:
-        return self.new_list(self.items(target), getattr(target, "dtype", None))
+        return self._array(target) if self.is_array(target) else self.new_list(self.items(target))
 
     def _list_pop(self, target: Value, at: Value = -1) -> Value:
         item, items = self.subscript(target, at), list(self.items(target))

@@ -8,7 +8,9 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from inspect import Parameter
+from typing import NamedTuple
 
 from cancho_gpu.diagnostics import Refusal, Span, suggestion
 from cancho_gpu.ir.types import DType
@@ -20,19 +22,37 @@ from cancho_gpu.scalar.values import (
     ABSENT,
     CallScope,
     FunctionValue,
+    LocalList,
     LocalVariable,
     Mismatch,
     Value,
     is_number,
+    leaves_of,
     parts_of,
+    serials,
     unsupported,
 )
 
 _MOST_NESTED_CALLS = 32
 
 
-class FoundRecursion(Exception):  # noqa: N818 - it is no error
-    """A function calls itself, so the translation must start again with it as a procedure."""
+@dataclass
+class Findings:
+    """What a translation learns too late to use, and so starts again with."""
+
+    recursive: set[Hashable] = field(default_factory=set)  # functions that cannot be inlined
+    copying: set[Hashable] = field(default_factory=set)  # variables and results where lists merge
+
+
+class StartAgain(Exception):  # noqa: N818 - it is no error
+    """The translation has added to its `Findings`."""
+
+
+class _InlinedCall(NamedTuple):
+    key: Hashable  # equal for the calls that could share a procedure
+    node: FunctionNode
+    arguments: Mapping[str, Value]
+    serial: int
 
 
 def _signature(function: FunctionValue) -> inspect.Signature:
@@ -44,7 +64,9 @@ def _signature(function: FunctionValue) -> inspect.Signature:
         Parameter.KEYWORD_ONLY: args.kwonlyargs,
     }
     if args.kwarg:
-        raise unsupported(f"`**{args.kwarg.arg}`", "name each parameter")
+        span = function.definition.file.span(function.definition.node, None)
+        message = f"`vectorize` cannot compile `**{args.kwarg.arg}`"
+        raise Refusal("usage", message, span, notes=["help: name each parameter"])
     return inspect.Signature(
         [
             Parameter(each.arg, kind, default=function.defaults.get(each.arg, Parameter.empty))
@@ -62,16 +84,16 @@ def _outline(value: Value) -> Hashable:
 
 
 class Calls(Containers, ABC):
-    """`scope` is the innermost call. The functions in `recursive` are not inlined."""
+    """`scope` is the innermost call."""
 
     def __init__(
-        self, arguments: Sequence[DType], limits: ScalarLimits, recursive: set[FunctionNode]
+        self, arguments: Sequence[DType], limits: ScalarLimits, findings: Findings
     ) -> None:
         super().__init__(arguments, limits)
         self.scope: CallScope
         self.call_span: Span | None = None
-        self._recursive = recursive
-        self._inlining: list[Hashable] = []
+        self._findings = findings
+        self._inlining: list[_InlinedCall] = []
 
     @abstractmethod
     def function_body(self, node: FunctionNode) -> None:
@@ -98,6 +120,21 @@ class Calls(Containers, ABC):
 
     # Variables
 
+    def kept(self, place: Hashable, value: Value) -> Value:
+        """A value as a variable or a result holds it: with copies of its lists, if those merge."""
+        return self.copied(value) if place in self._findings.copying else value
+
+    def copy_lists_at(self, *places: Hashable) -> None:
+        """Starts again, unless these places are known to hold copies."""
+        if not self._findings.copying.issuperset(places):
+            self._findings.copying.update(places)
+            raise StartAgain
+
+    def mismatched(self, place: Hashable, value: Mismatch, what: str) -> Refusal:
+        if value.is_of_lists:
+            self.copy_lists_at(place)
+        return value.refusal(what)
+
     def _owner(self, name: str) -> CallScope | None:
         scope: CallScope | None = self.scope
         while scope and name not in scope.names:
@@ -107,6 +144,7 @@ class Calls(Containers, ABC):
     def bind(self, name: str, value: Value) -> None:
         if not (owner := self._owner(name)):
             raise unsupported(f"an assignment to `{name}`, which is outside it", "return the value")
+        value = self.kept((owner.closure.definition.node, name), value)
         self.state[owner, name] = LocalVariable(True, value)
 
     def unbind(self, name: str) -> None:
@@ -120,7 +158,7 @@ class Calls(Containers, ABC):
         message = f"cannot access local variable '{name}' where it is not associated with a value"
         self.throw_if(self.negated(binding.is_bound), UnboundLocalError, message)
         if isinstance(binding.value, Mismatch):
-            raise binding.value.refusal(f"`{name}`")
+            raise self.mismatched((owner.closure.definition.node, name), binding.value, f"`{name}`")
         return binding.value
 
     def _outside(self, name: str) -> object:
@@ -153,25 +191,37 @@ class Calls(Containers, ABC):
             for name in names
         )
         node = function.definition.node
+        values = tuple(self.kept((node, name), x) for name, x in zip(names, values, strict=True))
         key = node, function.host, function.outer, _outline(values)
 
         def run(arguments: Sequence[Value]) -> Value:
-            if len(self._inlining) >= _MOST_NESTED_CALLS:
-                notes = ["help: a recursive call must pass on the same lists and functions"]
-                message = f"calls are inlined at most {_MOST_NESTED_CALLS} deep"
-                raise Refusal("limit", message, notes=notes)
-            self._inlining.append(key)
+            named = dict(zip(names, arguments, strict=True))
+            self._inlining.append(_InlinedCall(key, node, named, next(serials)))
             try:
-                return self._inline(function, dict(zip(names, arguments, strict=True)))
+                if len(self._inlining) > _MOST_NESTED_CALLS:
+                    self.copy_lists_at(*self._given_new_lists())
+                    notes = ["help: a recursive call must pass on the same functions"]
+                    message = f"calls are inlined at most {_MOST_NESTED_CALLS} deep"
+                    raise Refusal("limit", message, notes=notes)
+                return self._inline(function, named)
             finally:
                 self._inlining.pop()
 
-        if node in self._recursive:
+        if node in self._findings.recursive:
             return self.call_recursive(key, values, run)
-        if key in self._inlining:
-            self._recursive.add(node)
-            raise FoundRecursion
+        if any(key == each.key for each in self._inlining):
+            self._findings.recursive.add(node)
+            raise StartAgain
         return run(values)
+
+    def _given_new_lists(self) -> Iterator[Hashable]:
+        """The parameters to which a function, in calling itself, passes lists that it has made."""
+        first: dict[FunctionNode, int] = {}
+        for call in self._inlining:
+            start = first.setdefault(call.node, call.serial)
+            for name, value in call.arguments.items():
+                if any(isinstance(x, LocalList) and x.serial > start for x in leaves_of(value)):
+                    yield call.node, name
 
     def _inline(self, function: FunctionValue, arguments: Mapping[str, Value]) -> Value:
         node = function.definition.node
@@ -192,7 +242,7 @@ class Calls(Containers, ABC):
             if isinstance(result := self.take(), Mismatch):
                 if not function.is_library:
                     self.span = function.definition.file.span(node, self.call_span)
-                raise result.refusal(f"the result of `{function.name}`")
+                raise self.mismatched(node, result, f"the result of `{function.name}`")
         return result
 
     def closure_of(self, node: FunctionNode, defaults: dict[str, Value]) -> FunctionValue:

@@ -1,44 +1,32 @@
-"""Tuples, lists, captured arrays and enums: bringing them in, indexing them and iterating."""
+"""Tuples, lists and captured arrays: making them, indexing them and iterating."""
 
 from __future__ import annotations
 
 import enum
 import functools
-import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from types import FunctionType, MethodType
+from dataclasses import replace
 
-import numpy as np
-
-from cancho_gpu.arrays.array import Array, as_array, constant
-from cancho_gpu.arrays.lengths import Length
 from cancho_gpu.diagnostics import Refusal
-from cancho_gpu.ir.types import BOOL, F16, I32, DType
-from cancho_gpu.runtime.tensors.dlpack import element_type
-from cancho_gpu.runtime.tensors.tensor import Tensor
-from cancho_gpu.scalar.arithmetic import is_float
-from cancho_gpu.scalar.library import ComplexNumber
+from cancho_gpu.ir.types import BOOL, I32, DType
+from cancho_gpu.scalar.captures import Captures
 from cancho_gpu.scalar.paths import ExitKind, LanePath
 from cancho_gpu.scalar.raising import FormattedText, NewException
-from cancho_gpu.scalar.registers import Code, LaneInstruction, LaneRegister, Mask
-from cancho_gpu.scalar.repetition import Repetition, ScalarLimits
-from cancho_gpu.scalar.sources import definition_of
+from cancho_gpu.scalar.registers import LaneRegister
 from cancho_gpu.scalar.values import (
-    ABSENT,
-    EnumMember,
-    FunctionValue,
+    AnyList,
+    ChosenList,
     Iteration,
+    ListCopy,
     LocalList,
-    MethodValue,
     Mismatch,
     Number,
-    TableSource,
+    StateOwner,
     TableView,
     Value,
-    codes_of,
     described,
     is_number,
+    map_leaves,
     unsupported,
 )
 
@@ -46,170 +34,46 @@ MAX_ITEMS = 256  # of a list, each of which is a register
 _MOST_CHOICES = 16  # a longer tuple of constants is looked up in memory
 
 
-@dataclass(frozen=True, eq=False)
-class ChosenList:
-    """One of several lists in each lane, as a row of a matrix is at a run-time index."""
-
-    options: Sequence[tuple[Mask, LocalList]]
-
-
-class Containers(Repetition):
-    """`inputs` are the arrays that the kernel reads, by name, and `prologue` loads the numbers."""
-
-    def __init__(self, arguments: Sequence[DType], limits: ScalarLimits) -> None:
-        super().__init__(arguments, limits)
-        self.inputs: dict[str, Array] = {}
-        self.tables: list[str] = []
-        self.prologue: Code = []
-        self._lifted: dict[int, tuple[object, Value]] = {}
-        self._constant_tables: dict[object, TableView] = {}
-
-    # From Python's objects
-
-    def load(self, array: Array) -> LaneRegister:
-        """Each lane's element of an array, or in all of them the one that it has."""
-        self.inputs[name := f"x{len(self.inputs)}"] = array
-        outer, self.code = self.code, self.prologue
-        register = self._read("load" if array.axes else "load_one", name, array._node.dtype)
-        self.code = outer
-        return register
-
-    def _read(self, function: str, name: str, dtype: DType, *at: LaneRegister) -> LaneRegister:
-        register = LaneRegister(dtype if dtype is F16 else dtype.compute)
-        self.code.append(LaneInstruction(register, function, at, name))
-        return self.into(LaneRegister(dtype.compute), "copy", register)
-
-    def lift(self, x: object) -> Value:
-        """The value of a Python object, such as a global."""
-        if isinstance(x, np.integer) and x.dtype != np.int64:
-            return self.into(LaneRegister(element_type(x.dtype)), "copy", int(x))
-        if isinstance(x, np.generic):
-            return self.lift(x.item())
-        if isinstance(x, enum.IntFlag):
-            return int(x)
-        if isinstance(x, enum.Enum) and x in (codes := codes_of(type(x))):
-            return EnumMember(type(x), codes[x])
-        if isinstance(x, complex):
-            return ComplexNumber(x.real, x.imag)
-        if isinstance(x, tuple | list):
-            return tuple.__new__(type(x) if hasattr(x, "_fields") else tuple, map(self.lift, x))
-        if isinstance(x, range):
-            return Iteration(len(x), lambda at: self.affine(x.start, x.step, at))
-        if isinstance(x, MethodType):
-            return MethodValue(self.lift(x.__func__), self.lift(x.__self__))
-        if isinstance(x, np.ndarray | Tensor | Array | Length | FunctionType):
-            if id(x) not in self._lifted:
-                is_function = isinstance(x, FunctionType)
-                self._lifted[id(x)] = x, (self._function if is_function else self._captured)(x)
-            return self._lifted[id(x)][1]
-        # A cache or `vectorize` itself leaves a function's meaning as it is.
-        if isinstance(inspect.getattr_static(x, "__wrapped__", None), FunctionType):
-            return self.lift(vars(x)["__wrapped__"])
-        return x
-
-    def _function(self, function: Value) -> FunctionValue:
-        parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
-        defaults = {x.name: x.default for x in parameters if x.default is not x.empty}
-        return FunctionValue(definition_of(function), function, None, defaults)
-
-    def _captured(self, x: Value, is_weak: bool = False) -> Value:
-        if isinstance(x, Tensor) and x.axes is None:
-            x = x.numpy()
-        if isinstance(x, np.ndarray):
-            if x.dtype.kind == "f":
-                x = x.astype(self.real.numpy)
-            x = constant(x, [f"axis{n}" for n in range(x.ndim)])
-        array = as_array(x)
-        if not array.axes:
-            return self.as_int(self.load(array)) if isinstance(x, Length) else self.load(array)
-        shape = [n if isinstance(n, int) else self.lift(n) for n in array.shape]
-        self.inputs[name := f"x{len(self.inputs)}"] = array
-        self.tables.append(name)
-        return TableView(TableSource(name, array._node.dtype, shape, is_weak))
-
-    def _table_of(self, numbers: tuple[Number, ...], dtype: DType) -> Value:
-        if (key := (numbers, dtype)) not in self._constant_tables:
-            array = np.array(numbers, dtype.numpy)
-            self._constant_tables[key] = self._captured(array, is_weak=dtype.is_integer)
-        return self._constant_tables[key]
-
-    # Numbers and enums
-
-    def number(self, x: Value, what: str = "this") -> Number:
-        if isinstance(x, EnumMember) and issubclass(x.kind, int):
-            x = self.value_of(x)
-        if not is_number(x):
-            notes = ["help: use its `.value`"] if isinstance(x, EnumMember) else []
-            raise Refusal("type", f"{what} must be a number, not {described(x)}", notes=notes)
-        return x  # type: ignore[no-any-return]
-
-    def whole(self, x: Value, what: str) -> Number:
-        if is_float(number := self.number(x, what)):
-            notes = ["help: use `int(...)`, or `//` in place of `/`"]
-            raise Refusal("type", f"{what} must be an integer, not a float", notes=notes)
-        return number
-
-    def fixed(self, x: Value, what: str) -> int:
-        if isinstance(number := self.whole(x, what), LaneRegister):
-            raise unsupported(f"{what} that differs between elements", "make it a constant")
-        return int(number)
-
-    def affine(self, start: Number, step: Number, at: Number) -> Number:
-        """`start + step * at`, of integers."""
-        if isinstance(step, LaneRegister) or isinstance(at, LaneRegister):
-            at = at if step == 1 else 0 if 0 in (step, at) else self.apply("mul", step, at)
-        else:
-            at *= step
-        if isinstance(start, LaneRegister) or isinstance(at, LaneRegister):
-            return at if start == 0 else self.apply("add", start, at)
-        return start + at
-
-    def equal(self, a: Number, b: Number) -> Mask:
-        is_constant = not isinstance(a, LaneRegister) and not isinstance(b, LaneRegister)
-        return a == b if is_constant else self.compare("eq", a, b)
-
-    def among(self, options: Sequence[tuple[Mask, Value]]) -> Value:
-        """In each lane, the value whose mask holds."""
-        options = [(mask, value) for mask, value in options if mask is not False]
-        if options[1:] and all(isinstance(value, LocalList) for _, value in options):
-            return ChosenList(options)
-        result = ABSENT
-        for mask, value in options:
-            result = self.choose(mask, value, result)
-        if isinstance(result, Mismatch):
-            raise result.refusal("what is looked up")
-        return result
-
-    def of_member(self, member: EnumMember, name: str) -> Value:
-        """An attribute of an enum's member, such as its `value`."""
-        codes = codes_of(member.kind).items()
-        return self.among(
-            [(self.equal(member.code, n), self.lift(getattr(x, name))) for x, n in codes]
-        )
-
-    def value_of(self, member: EnumMember) -> Value:
-        if all(x.value == code for x, code in codes_of(member.kind).items()):
-            return member.code
-        return self.of_member(member, "value")
-
-    # Sequences
+class Containers(Captures):
+    """A list's items are in the state, so that they merge as variables do."""
 
     def new_list(self, items: Sequence[Value], dtype: DType | None = None) -> LocalList:
         self.set_items(made := LocalList(dtype), items)
         return made
 
-    def set_items(self, target: LocalList | ChosenList, items: Sequence[Value]) -> None:
+    def copied(self, value: Value) -> Value:
+        """A value in which each list is a `ListCopy`."""
+
+        def copy(x: Value) -> Value:
+            if not isinstance(x, LocalList | ChosenList):
+                return x
+            sources = [each for _, each in x.options] if isinstance(x, ChosenList) else [x]
+            for each in sources:
+                self.state[each, "is copied"] = True
+            return ListCopy(self.copied(self.items(x)), sources[0].dtype)
+
+        return map_leaves(copy, value)
+
+    def set_items(self, target: AnyList, items: Sequence[Value]) -> None:
         if isinstance(target, ChosenList):
             for mask, each in target.options:
                 self.set_items(each, self.choose(mask, tuple(items), self.items(each)))
             return
+        if isinstance(target, ListCopy) or (target, "is copied") in self.state:
+            raise unsupported(
+                "a change to a list that takes another's place in a branch or a loop",
+                "keep one list, and assign to all its items with `v[:] = ...`",
+            )
         if isinstance(items, Mismatch):
             raise items.refusal("the list")
         if len(items) > MAX_ITEMS:
             notes = ["help: look values up in a captured array, which may have any size"]
             raise Refusal("limit", f"a list has at most {MAX_ITEMS} items", notes=notes)
         if dtype := target.dtype:
-            items = [self.converted(self.number(item), dtype) for item in items]
+            items = [
+                x if isinstance(x, AnyList) else self.converted(self.number(x), dtype)
+                for x in items
+            ]
         self.state[target, "items"] = tuple(items)
 
     def converted(self, x: Number, dtype: DType) -> Number:
@@ -219,6 +83,8 @@ class Containers(Repetition):
 
     def items(self, x: Value) -> tuple[Value, ...]:
         """The items of a sequence whose length is a constant."""
+        if isinstance(x, ListCopy):
+            return x.items
         if isinstance(x, ChosenList):
             x = self.among([(mask, self.items(each)) for mask, each in x.options])
         if isinstance(x, LocalList) and isinstance(x := self.state[x, "items"], Mismatch):
@@ -228,7 +94,7 @@ class Containers(Repetition):
             )
         if isinstance(x, tuple):
             return x
-        iteration = self.iteration(x)
+        iteration = self.used(x)
         length = self.fixed(iteration.length, "a sequence's length")
         if length > MAX_ITEMS:
             notes = ["help: go over it with `for`, or a generator in `sum`"]
@@ -243,26 +109,36 @@ class Containers(Repetition):
             self.join(kept + skipped[ExitKind.CONTINUE])
         return tuple(found)
 
+    def used(self, x: Value) -> Iteration:
+        """A new iterator over a sequence. If that is an iterator itself, it is used up."""
+        if (sequence := self.iteration(x)).once:
+            if (sequence.once, "is used") in self.state:
+                raise unsupported("a second use of an iterator", "make it again, or make a list")
+            self.state[sequence.once, "is used"] = True
+        return replace(sequence, once=StateOwner())
+
     def iteration(self, x: Value) -> Iteration:
         match x:
             case Iteration():
                 return x
             case TableView(source=source, axis=axis):
                 return Iteration(source.shape[axis], lambda at: self._row(x, at))
-            case tuple() | LocalList() | ChosenList():
+            case tuple() | LocalList() | ChosenList() | ListCopy():
                 length = len(self.items(x))
                 is_unrolled = not self._is_table(x)
-                return Iteration(length, lambda at: self._item(x, at), is_unrolled)
+                return Iteration(length, lambda at: self._item(x, at, length), is_unrolled)
             case enum.EnumType() | Mapping() | set() | frozenset():
                 return self.iteration(self.lift(tuple(x)))
-        raise Refusal("type", f"{described(x)} is not a sequence")
+        notes = ["help: use a `range`, a tuple, a list or a captured array"]
+        raise Refusal("type", f"{described(x)} is not a sequence", notes=notes)
 
     def _is_table(self, x: Value) -> bool:
         is_long = isinstance(x, tuple) and len(x) > _MOST_CHOICES
         return is_long and all(type(item) in (bool, int, float) for item in x)
 
-    def _item(self, x: Value, at: Number) -> Value:
-        items = self.items(x)
+    def _item(self, x: Value, at: Number, length: int) -> Value:
+        if len(items := self.items(x)) != length:
+            raise unsupported("a loop over a list whose length changes", "go over a copy")
         if not isinstance(at, LaneRegister):
             return items[int(at)]
         if self._is_table(x):
@@ -295,19 +171,27 @@ class Containers(Repetition):
         self.branch(is_inside, lambda: None, lambda: self.throw(NewException(IndexError, (text,))))
         return position
 
+    def is_array(self, x: Value) -> bool:
+        """Whether NumPy made a list, whose slices and operators are then not a list's."""
+        if isinstance(x, ChosenList):
+            x = x.options[0][1]
+        return isinstance(x, LocalList | ListCopy) and x.dtype is not None
+
     def subscript(self, x: Value, at: Value) -> Value:
-        if type(at) is tuple and isinstance(x, TableView | LocalList):
+        if type(at) is tuple and isinstance(x, TableView | AnyList):
             return functools.reduce(self.subscript, at, x)
+        if isinstance(x, Iteration) and x.once:
+            raise unsupported("an index into an iterator", "make a list of it")
         if isinstance(at, slice):
-            if isinstance(x, TableView):
-                raise unsupported("a slice of a captured array", "loop over a `range` of indices")
+            if isinstance(x, TableView) or self.is_array(x):
+                raise unsupported("a slice of an array", "loop over a `range` of indices")
             items = self.items(x)[at]
             return items if isinstance(x, tuple | Iteration) else self.new_list(items)
         sequence = self.iteration(x)
         return sequence.item(self._position(at, sequence.length))
 
     def store_item(self, x: Value, at: Value, value: Value) -> None:
-        if not isinstance(x, LocalList | ChosenList):
+        if not isinstance(x, AnyList):
             raise unsupported(
                 f"an assignment to an item of {described(x)}",
                 "only a list that the function makes can change; copy with `list(...)`",
@@ -316,8 +200,17 @@ class Containers(Repetition):
             self.store_item(self.subscript(x, at[:-1]), at[-1], value)
             return
         items = list(self.items(x))
+        if self.is_array(x):
+            if isinstance(items[0] if items else None, AnyList):
+                raise unsupported("an assignment to rows of an array", "assign to each item")
+            if isinstance(at, slice) and is_number(value):
+                value = (value,) * len(items[at])
         if isinstance(at, slice):
-            items[at] = self.items(value)
+            new, count = self.items(value), len(items[at])
+            if len(new) != count and (self.is_array(x) or at.step not in (None, 1)):
+                notes = ["help: assign as many as the slice has"]
+                raise Refusal("type", f"{len(new)} values cannot go to {count} items", notes=notes)
+            items[at] = new
         else:
             at = self._position(at, len(items))
             items = [self.choose(self.equal(at, n), value, old) for n, old in enumerate(items)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -41,7 +42,7 @@ class Expressions(BuiltinCalls):
         self.locate(node)
         result = self._value(node)
         if isinstance(result, Mismatch):
-            raise result.refusal("this")
+            raise self.mismatched(node, result, "this")
         self.span = outer
         return result
 
@@ -62,7 +63,9 @@ class Expressions(BuiltinCalls):
             case ast.IfExp():
                 test = self.condition(node.test)
                 return self.branch(
-                    test, lambda: self.value(node.body), lambda: self.value(node.orelse)
+                    test,
+                    lambda: self.kept(node, self.value(node.body)),
+                    lambda: self.kept(node, self.value(node.orelse)),
                 )
             case ast.NamedExpr():
                 self.bind(node.target.id, value := self.value(node.value))
@@ -126,6 +129,8 @@ class Expressions(BuiltinCalls):
         return self.branch(holds, lambda: self._chain(right, ops[1:], nodes[1:]), lambda: False)
 
     def _subscript(self, x: Value, at: Value) -> Value:
+        if isinstance(x, enum.EnumType):
+            x = x.__members__
         if not isinstance(x, Mapping):
             return self.subscript(x, at)
         error = NewException(KeyError, (at if is_number(at) else described(at),))
@@ -175,7 +180,7 @@ class Expressions(BuiltinCalls):
         return [item for row in self.items(rows) for item in row]
 
     def _clause(self, clause: ast.comprehension, element: Value) -> Iteration:
-        sequence = self.iteration(self.value(clause.iter))
+        sequence = self.used(self.value(clause.iter))
         scope = CallScope(local_names(clause), self.scope.closure, self.scope)
 
         def item(at: Value) -> Value:
@@ -198,9 +203,9 @@ class Expressions(BuiltinCalls):
                 self.store(target.value, self.new_list(value))
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
                 stars = [isinstance(each, ast.Starred) for each in targets]
-                if (parts := unpacked(self.items(value), stars)) is None:
-                    count = len(self.items(value))
-                    raise Refusal("type", f"{count} values cannot go to {len(targets)} names")
+                if (parts := unpacked(items := self.items(value), stars)) is None:
+                    message = f"{len(items)} values cannot go to {len(targets)} names"
+                    raise Refusal("type", message, notes=["help: take the rest with `*_`"])
                 for each, part in zip(targets, parts, strict=True):
                     self.store(each, part)
             case _:

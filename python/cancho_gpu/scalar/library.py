@@ -5,6 +5,7 @@ Within this package's functions an operator on numbers is the machine's own, whi
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ def shift_right(a: int, count: int) -> int:
     return a >> count
 
 
-def _multiplied(base: Any, exponent: int, result: Any = 1) -> Any:
+def by_squaring(base: Any, exponent: int, result: Any = 1) -> Any:
     """A power by squaring. For a constant exponent the loop is unrolled."""
     if intrinsic.is_constant(exponent):
         for bit in tuple(range(exponent.bit_length())):
@@ -91,7 +92,7 @@ def real_power(base: float, exponent: float) -> float:
     if not is_whole and -math.inf < base < 0 and exponent == exponent:
         raise ValueError("a negative number to a fractional power is not real")
     if intrinsic.is_constant(exponent) and is_whole and 0 <= exponent <= _MULTIPLIED_POWERS:
-        result = float(_multiplied(base, int(exponent)))
+        result = float(by_squaring(base, int(exponent)))
     else:
         result = intrinsic.pow(base, exponent)
     if intrinsic.is_f64(result) and math.isinf(result):
@@ -112,7 +113,7 @@ def power(base: Any, exponent: Any, mod: Any = None) -> Any:
         return real_power(float(base), exponent)
     if exponent < 0:
         raise ValueError("an integer to a negative power is a float; write `float(a) ** b`")
-    return _multiplied(intrinsic.widened(base, exponent), exponent)
+    return by_squaring(intrinsic.widened(base, exponent), exponent)
 
 
 def abs_(x: Any) -> Any:
@@ -206,6 +207,42 @@ def contains(values: Iterable[Any], wanted: Any) -> bool:
     return any(value == wanted for value in values)
 
 
+def reduce(function: Any, values: Iterable[Any], *initial: Any) -> Any:
+    has_total, total = bool(initial), initial[0] if initial else intrinsic.absent()
+    for value in values:
+        total = function(total, value) if has_total else value
+        has_total = True
+    if not has_total:
+        raise TypeError("reduce() of empty iterable with no initial value")
+    return total
+
+
+def get(mapping: Any, key: Any, default: Any = None, /) -> Any:
+    try:
+        return mapping[key]
+    except KeyError:
+        return default
+
+
+def count(values: Iterable[Any], wanted: Any, /) -> int:
+    return sum(value == wanted for value in values)
+
+
+def index(values: Iterable[Any], wanted: Any, /) -> int:
+    for at, value in enumerate(values):
+        if value == wanted:
+            return at
+    raise ValueError("the value is not in the sequence")
+
+
+def reverse(values: list[Any], /) -> None:
+    values[:] = reversed(values)
+
+
+def sort(values: list[Any], /, *, key: Any = None, reverse: bool = False) -> None:
+    values[:] = sorted_(values, key=key, reverse=reverse)
+
+
 def bit_length(n: int) -> int:
     count = 0
     while n:
@@ -260,7 +297,7 @@ class ComplexNumber(NamedTuple):
     def __pow__(self, exponent: Any) -> Any:
         if not isinstance(exponent, int):
             intrinsic.refuse("a complex number to a power that is no `int`", "use polar form")
-        result = _multiplied(self, abs(exponent), complex_(1))
+        result = by_squaring(self, abs(exponent), complex_(1))
         return 1 / result if exponent < 0 else result
 
     def __neg__(self) -> Any:
@@ -300,6 +337,10 @@ BUILTINS: dict[object, Callable[..., Any]] = {
     round: round_,
     sorted: sorted_,
     sum: sum_,
+    functools.reduce: reduce,
+}
+LIST_METHODS: dict[str, Callable[..., Any]] = {
+    each.__name__: each for each in (count, index, reverse, sort)
 }
 NUMBER_METHODS: dict[str, Callable[..., Any]] = {
     "bit_length": bit_length,

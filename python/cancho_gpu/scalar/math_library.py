@@ -18,17 +18,17 @@ _ATAN = tuple((-1) ** n / (2 * n + 1) for n in reversed(range(14)))
 _STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 
 
-def _defines(function: Callable[..., Any]) -> Callable[..., Any]:
+def defines(function: Callable[..., Any]) -> Callable[..., Any]:
     MATH[getattr(math, function.__name__.rstrip("_"))] = function
     return function
 
 
-def _domain_error_if(test: bool) -> None:
+def domain_error_if(test: bool) -> None:
     if test:
         raise ValueError("math domain error")
 
 
-def _range_error_if(test: bool) -> None:
+def range_error_if(test: bool) -> None:
     if test:
         raise OverflowError("math range error")
 
@@ -40,22 +40,22 @@ def _polynomial(x: float, coefficients: tuple[float, ...]) -> float:
     return total
 
 
-@_defines
+@defines
 def isnan(x: float) -> bool:
     return x != x
 
 
-@_defines
+@defines
 def isinf(x: float) -> bool:
     return abs(x) == math.inf
 
 
-@_defines
+@defines
 def isfinite(x: float) -> bool:
     return abs(x) < math.inf
 
 
-@_defines
+@defines
 def isclose(a: float, b: float, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> bool:
     if rel_tol < 0 or abs_tol < 0:
         raise ValueError("tolerances must be non-negative")
@@ -63,60 +63,60 @@ def isclose(a: float, b: float, *, rel_tol: float = 1e-9, abs_tol: float = 0.0) 
     return a == b or (gap < math.inf and gap <= max(rel_tol * max(abs(a), abs(b)), abs_tol))
 
 
-@_defines
+@defines
 def fabs(x: float) -> float:
     return abs(float(x))
 
 
-@_defines
+@defines
 def copysign(x: float, y: float) -> float:
     return -fabs(x) if intrinsic.has_sign(y) else fabs(x)
 
 
-@_defines
+@defines
 def floor(x: float) -> int:
     return int(intrinsic.floor(x) if isinstance(x, float) else x)
 
 
-@_defines
+@defines
 def ceil(x: float) -> int:
     return int(-intrinsic.floor(-x) if isinstance(x, float) else x)
 
 
-@_defines
+@defines
 def trunc(x: float) -> int:
     return int(x)
 
 
-@_defines
+@defines
 def modf(x: float) -> tuple[float, float]:
     whole = copysign(intrinsic.floor(fabs(x)), x)
     return copysign(0.0 if isinf(x) else x - whole, x), whole
 
 
-@_defines
+@defines
 def fmod(x: float, y: float) -> float:
-    _domain_error_if((y == 0 and x == x) or (isinf(x) and y == y))
+    domain_error_if((y == 0 and x == x) or (isinf(x) and y == y))
     return truncated_remainder(float(x), float(y))
 
 
-@_defines
+@defines
 def degrees(x: float) -> float:
     return x * (180 / math.pi)
 
 
-@_defines
+@defines
 def radians(x: float) -> float:
     return x * (math.pi / 180)
 
 
-@_defines
+@defines
 def sqrt(x: float) -> Any:
-    _domain_error_if(x < 0)
+    domain_error_if(x < 0)
     return intrinsic.sqrt(x)
 
 
-@_defines
+@defines
 def cbrt(x: float) -> float:
     root = intrinsic.pow(fabs(x), 1 / 3)
     if 0 < root < math.inf:
@@ -124,7 +124,7 @@ def cbrt(x: float) -> float:
     return copysign(root, x)
 
 
-@_defines
+@defines
 def hypot(*sides: float) -> Any:
     largest = max([0.0] + [fabs(x) for x in sides])
     # Scaling by a power of two is exact, and keeps the squares in range.
@@ -136,53 +136,53 @@ def hypot(*sides: float) -> Any:
     return largest if largest == math.inf else intrinsic.sqrt(total) / scale
 
 
-@_defines
+@defines
 def dist(p: Iterable[float], q: Iterable[float]) -> Any:
     return hypot(*[float(a) - b for a, b in zip(p, q, strict=True)])
 
 
-@_defines
+@defines
 def pow_(x: float, y: float) -> float:
-    _domain_error_if(-math.inf < y < 0 and x == 0)
+    domain_error_if(-math.inf < y < 0 and x == 0)
     return real_power(float(x), y)
 
 
-@_defines
+@defines
 def exp(x: float) -> Any:
-    _range_error_if(_LOG_LARGEST < x < math.inf)
+    range_error_if(_LOG_LARGEST < x < math.inf)
     return intrinsic.exp(x)
 
 
-@_defines
+@defines
 def exp2(x: float) -> Any:
-    _range_error_if(1024 <= x < math.inf)
+    range_error_if(1024 <= x < math.inf)
     return intrinsic.exp2(x)
 
 
-@_defines
+@defines
 def expm1(x: float) -> Any:
-    _range_error_if(_LOG_LARGEST < x < math.inf)
+    range_error_if(_LOG_LARGEST < x < math.inf)
     return intrinsic.expm1(x)
 
 
-@_defines
+@defines
 def log(x: float, base: float | None = None) -> Any:
-    _domain_error_if(x <= 0)
+    domain_error_if(x <= 0)
     if base is None:
         return intrinsic.log(x)
-    _domain_error_if(base <= 0)
+    domain_error_if(base <= 0)
     if base == 1:
         raise ZeroDivisionError("division by zero")
     return intrinsic.log(x) / intrinsic.log(base)
 
 
-@_defines
+@defines
 def log2(x: float) -> Any:
-    _domain_error_if(x <= 0)
+    domain_error_if(x <= 0)
     return intrinsic.log2(x)
 
 
-@_defines
+@defines
 def log10(x: float) -> Any:
     """It is exact at the powers of ten that are, since programs count digits with it."""
     result = log(x) / math.log(10)
@@ -193,30 +193,30 @@ def log10(x: float) -> Any:
     return result + intrinsic.detach(whole - result) if 0 <= whole <= 22 and power == x else result
 
 
-@_defines
+@defines
 def log1p(x: float) -> Any:
-    _domain_error_if(x <= -1)
+    domain_error_if(x <= -1)
     return intrinsic.log1p(x)
 
 
-@_defines
+@defines
 def sin(x: float) -> Any:
-    _domain_error_if(isinf(x))
+    domain_error_if(isinf(x))
     return intrinsic.sin(x)
 
 
-@_defines
+@defines
 def cos(x: float) -> Any:
-    _domain_error_if(isinf(x))
+    domain_error_if(isinf(x))
     return intrinsic.cos(x)
 
 
-@_defines
+@defines
 def tan(x: float) -> Any:
     return sin(x) / intrinsic.cos(x)
 
 
-@_defines
+@defines
 def atan2(y: float, x: float) -> float:
     rise, run = fabs(y), fabs(x)
     is_steep = rise > run
@@ -232,47 +232,47 @@ def atan2(y: float, x: float) -> float:
     return copysign(math.pi - angle if intrinsic.has_sign(x) else angle, y)
 
 
-@_defines
+@defines
 def atan(x: float) -> Any:
     return atan2(x, 1.0)
 
 
-@_defines
+@defines
 def asin(x: float) -> Any:
     return atan2(x, sqrt((1.0 - x) * (1.0 + x)))
 
 
-@_defines
+@defines
 def acos(x: float) -> Any:
     return atan2(sqrt((1.0 - x) * (1.0 + x)), x)
 
 
 def _half_exp(size: float) -> Any:
     """exp(size) / 2, which is finite a little further than exp(size)."""
-    _range_error_if(_LOG_LARGEST + math.log(2) < size < math.inf)
+    range_error_if(_LOG_LARGEST + math.log(2) < size < math.inf)
     root = intrinsic.exp(size / 2)
     return root / 2 * root
 
 
-@_defines
+@defines
 def sinh(x: float) -> Any:
     size = fabs(x)
     grown = intrinsic.expm1(size)
     return copysign(_half_exp(size) if size > 40 else (grown + grown / (grown + 1)) / 2, x)
 
 
-@_defines
+@defines
 def cosh(x: float) -> Any:
     grown = intrinsic.exp(fabs(x))
     return _half_exp(fabs(x)) if fabs(x) > 40 else (grown + 1 / grown) / 2
 
 
-@_defines
+@defines
 def tanh(x: float) -> Any:
     return intrinsic.tanh(x)
 
 
-@_defines
+@defines
 def asinh(x: float) -> Any:
     size = fabs(x)
     if size > 2**28:
@@ -280,28 +280,28 @@ def asinh(x: float) -> Any:
     return copysign(intrinsic.log1p(size + size * size / (1 + intrinsic.sqrt(1 + size * size))), x)
 
 
-@_defines
+@defines
 def acosh(x: float) -> Any:
-    _domain_error_if(x < 1)
+    domain_error_if(x < 1)
     if x > 2**28:
         return intrinsic.log(x) + math.log(2)
     over = x - 1.0
     return intrinsic.log1p(over + intrinsic.sqrt(over * (over + 2)))
 
 
-@_defines
+@defines
 def atanh(x: float) -> Any:
     size = fabs(x)
-    _domain_error_if(size >= 1)
+    domain_error_if(size >= 1)
     return copysign(intrinsic.log1p(2 * size / (1 - size)) / 2, x)
 
 
-@_defines
+@defines
 def erf(x: float) -> Any:
     return intrinsic.erf(x)
 
 
-@_defines
+@defines
 def erfc(x: float) -> Any:
     if not x > 1:
         return 1 - intrinsic.erf(x)
@@ -327,10 +327,10 @@ def _reflection(x: float) -> Any:
     return math.pi / (x * (-sine if intrinsic.floor(nearest / 2) * 2 == nearest else sine))
 
 
-@_defines
+@defines
 def gamma(x: float) -> Any:
-    _domain_error_if(x <= 0 and intrinsic.floor(x) == x)
-    _range_error_if(171.62437695630272 < x < math.inf)
+    domain_error_if(x <= 0 and intrinsic.floor(x) == x)
+    range_error_if(171.62437695630272 < x < math.inf)
     shifted, product, series = _stirling(fabs(x))
     root = intrinsic.pow(shifted, shifted / 2 - 0.25)
     result = root * intrinsic.exp(-shifted) * root * intrinsic.exp(series)
@@ -338,57 +338,12 @@ def gamma(x: float) -> Any:
     return _reflection(x) / result if x < 0 else result
 
 
-@_defines
+@defines
 def lgamma(x: float) -> Any:
     if isinf(x):
         return math.inf
-    _domain_error_if(x <= 0 and intrinsic.floor(x) == x)
+    domain_error_if(x <= 0 and intrinsic.floor(x) == x)
     shifted, product, series = _stirling(fabs(x))
     result = (shifted - 0.5) * intrinsic.log(shifted) - shifted + math.log(math.tau) / 2 + series
     result -= intrinsic.log(product)
     return intrinsic.log(abs(_reflection(x))) - result if x < 0 else result
-
-
-@_defines
-def prod(values: Iterable[Any], *, start: Any = 1) -> Any:
-    for value in values:
-        start = start * value
-    return start
-
-
-@_defines
-def gcd(*integers: int) -> int:
-    result = 0
-    for other in integers:
-        while other:
-            result, other = other, result % other
-    return abs(result)
-
-
-@_defines
-def lcm(*integers: int) -> int:
-    result = 1
-    for other in integers:
-        result = abs(result // gcd(result, other) * other)
-    return result
-
-
-@_defines
-def isqrt(n: int) -> int:
-    if n < 0:
-        raise ValueError("isqrt() argument must be nonnegative")
-    root, lower = n, (n >> 1) + (n & 1)
-    while lower < root:  # Newton's method, from above
-        root = lower
-        lower = (root + n // root) >> 1
-    return root
-
-
-@_defines
-def factorial(n: int) -> int:
-    if n < 0:
-        raise ValueError("factorial() not defined for negative values")
-    result = intrinsic.widened(1, n)
-    for factor in range(2, min(n, 66) + 1):  # 66! has wrapped to 0 in every type
-        result *= factor
-    return result  # type: ignore[no-any-return]

@@ -6,7 +6,7 @@ import enum
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from types import FunctionType
 from typing import Any, overload
@@ -21,23 +21,22 @@ from cancho_gpu.arrays.faults import FaultTable
 from cancho_gpu.arrays.graph import Node, make
 from cancho_gpu.arrays.jit import jit
 from cancho_gpu.arrays.lengths import Length, volume
+from cancho_gpu.arrays.static_arguments import layout_key
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.index import Index, index
 from cancho_gpu.ir.types import BOOL, I32
 from cancho_gpu.runtime.calls.array_specs import describe
-from cancho_gpu.scalar.calls import FoundRecursion
-from cancho_gpu.scalar.containers import ChosenList
+from cancho_gpu.scalar.calls import Findings, StartAgain
 from cancho_gpu.scalar.kernels import ScalarKernel
 from cancho_gpu.scalar.library import ComplexNumber
 from cancho_gpu.scalar.paths import LanePath
 from cancho_gpu.scalar.registers import Code, LaneRegister, Operand
 from cancho_gpu.scalar.repetition import ScalarLimits
-from cancho_gpu.scalar.sources import FunctionNode
 from cancho_gpu.scalar.statements import PythonTranslator
 from cancho_gpu.scalar.tangents import Tangents
 from cancho_gpu.scalar.values import (
+    AnyList,
     EnumMember,
-    LocalList,
     Value,
     described,
     is_number,
@@ -86,7 +85,7 @@ class Vectorized:
             raise Refusal("usage", message, notes=notes)
         functools.update_wrapper(self, own)
         self._function, self._limits = own, limits
-        self._programs: dict[int | None, Callable[..., Any]] = {}
+        self._programs: dict[Hashable, Callable[..., Any]] = {}
 
     def __repr__(self) -> str:
         return f"<vectorize {self._function.__name__}{inspect.signature(self._function)}>"
@@ -118,32 +117,23 @@ class Vectorized:
                 unnamed[n] = x if spec.shape == shape else np.broadcast_to(x, shape)
             else:
                 others[n] = x
-        if len(shape) not in self._programs:
+        if (key := (layout_key(given), len(shape))) not in self._programs:
             axes = " ".join(f"axis{n}?" for n in range(len(shape)))
-            self._programs[len(shape)] = jit(self._as_program(), unnamed=axes)
-        return self._programs[len(shape)](_Outline(given), unnamed, others)
+            self._programs[key] = jit(self._as_program(given), arrays=axes)
+        return self._programs[key](unnamed, others)
 
-    def _as_program(self) -> Callable[..., Any]:
-        def program(outline: _Outline, unnamed: dict[int, Any], others: dict[int, Any]) -> Any:
-            leaves = (x for _, x in sorted((unnamed | others).items()))
-            args, keywords = trees.unflatten_tree(outline.tree, leaves)
+    def _as_program(self, given: Any) -> Callable[..., Any]:
+        """A function of the leaves, by their positions, of arguments laid out like these."""
+        layout = trees.tree_map(lambda _: None, given)
+
+        def program(arrays: dict[int, Any], numbers: dict[int, Any]) -> Any:
+            leaves = (x for _, x in sorted((arrays | numbers).items()))
+            args, keywords = trees.unflatten_tree(layout, leaves)
             return self(*args, **keywords)
 
-        program.__name__ = self._function.__name__
-        return program
-
-
-class _Outline:
-    """A tree without its leaves, as one argument that `cg.jit` compiles in."""
-
-    def __init__(self, tree: Any) -> None:
-        self.tree = trees.tree_map(lambda _: None, tree)
-
-    def __hash__(self) -> int:
-        return hash(repr(self.tree))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Outline) and repr(other.tree) == repr(self.tree)
+        # It goes by the function's name and code, in profiles and in the count of its recordings.
+        vars(program)["__signature__"] = inspect.signature(program)
+        return functools.update_wrapper(program, self._function, ["__name__"], ())
 
 
 def _is_array(x: object) -> bool:
@@ -204,13 +194,13 @@ class _Application:
     def _translate(self, arrays: Sequence[Array]) -> Code:
         wide = broadcast_together(*arrays)
         operands = [each if x.axes else x for x, each in zip(arrays, wide, strict=True)]
-        recursive: set[FunctionNode] = set()
+        findings = Findings()
         while True:
             self._out = out = PythonTranslator(
-                [x._node.dtype for x in arrays], self._limits, recursive
+                [x._node.dtype for x in arrays], self._limits, findings
             )
             self._seeds = [out.load(x) for x in operands]
-            with suppress(FoundRecursion):
+            with suppress(StartAgain):
                 if not out.follow(LanePath(out.emit(BOOL, "inside"), {}), self._call):
                     notes = ["help: the type of its result is that of what it returns"]
                     raise Refusal("type", f"`{self._name}` never returns", out.entry, notes=notes)
@@ -246,7 +236,7 @@ class _Application:
     def _operands(self, result: Value) -> Value:
         """A result as a tree of operands."""
         out = self._out
-        if isinstance(result, LocalList | ChosenList):
+        if isinstance(result, AnyList):
             return [self._operands(item) for item in out.items(result)]
         if isinstance(result, tuple):
             kind = tuple if isinstance(result, ComplexNumber) else type(result)

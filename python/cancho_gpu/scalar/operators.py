@@ -17,20 +17,18 @@ from cancho_gpu.diagnostics import Refusal, suggestion
 from cancho_gpu.scalar import library
 from cancho_gpu.scalar.arithmetic import is_bool, is_float
 from cancho_gpu.scalar.calls import Calls
-from cancho_gpu.scalar.containers import MAX_ITEMS, ChosenList
+from cancho_gpu.scalar.containers import MAX_ITEMS
 from cancho_gpu.scalar.raising import CaughtException, NewException
 from cancho_gpu.scalar.registers import LaneRegister, Mask
 from cancho_gpu.scalar.values import (
+    AnyList,
     EnumMember,
     Iteration,
-    LocalList,
-    MethodValue,
-    Mismatch,
     TableView,
     Value,
+    bound_method,
     described,
     is_number,
-    leaves_of,
     unsupported,
 )
 
@@ -61,13 +59,27 @@ _UNARY = {ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"}
 _REFLECTED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq"}
 
 
+OPERATORS = {getattr(operator, f"__{each.name}__"): kind for kind, each in _BINARY.items()}
+
+
 @dataclass(frozen=True)
 class ListMethod:
     name: str
 
 
 def is_constant(value: Value) -> bool:
-    return all(type(x) in (bool, int, float, str, type(None)) for x in leaves_of(value))
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    return type(value) in (bool, int, float, str, type(None))
+
+
+def _refuse_member_as_number(a: Value, b: Value) -> None:
+    """Refuses a comparison that is always false, as that of an array of codes with a member is."""
+    for x, member in (a, b), (b, a):
+        if isinstance(x, LaneRegister) and isinstance(member, EnumMember):
+            name = member.kind.__name__
+            notes = [f"help: annotate its parameter or field with `{name}`, or write `{name}(...)`"]
+            raise Refusal("type", f"a number is never a `{name}`", notes=notes)
 
 
 class Operators(Calls):
@@ -100,7 +112,8 @@ class Operators(Calls):
             return self.call(method, [a, b], {})
         if method := self.special_method(b, f"r{name}"):
             return self.call(method, [b, a], {})
-        if name in ("add", "mul") and any(isinstance(x, tuple | LocalList) for x in (a, b)):
+        self._refuse_arrays("arithmetic on", a, b)
+        if name in ("add", "mul") and any(isinstance(x, tuple | AnyList) for x in (a, b)):
             return self._concatenated(name, a, b)
         if not function:
             raise unsupported("`@`", "write the sum of the products")
@@ -115,14 +128,16 @@ class Operators(Calls):
             a = self.as_float(a)
         return self.apply(function, a, b)
 
+    def _refuse_arrays(self, what: str, *values: Value) -> None:
+        if any(isinstance(x, TableView) or self.is_array(x) for x in values):
+            raise unsupported(f"{what} a whole array", "loop over its items")
+
     def _concatenated(self, name: str, a: Value, b: Value) -> Value:
         if name == "add":
             items = (*self.items(a), *self.items(b))
         else:
-            a, b = (a, b) if isinstance(a, tuple | LocalList) else (b, a)
+            a, b = (a, b) if isinstance(a, tuple | AnyList) else (b, a)
             items = self.items(a) * min(self.fixed(b, "a list's length"), MAX_ITEMS + 1)
-        if any(isinstance(x, LocalList) and x.dtype for x in (a, b)):
-            raise unsupported("arithmetic on a whole array", "loop over its items")
         made = self.new_list(items)
         return items if isinstance(a, tuple) else made
 
@@ -143,20 +158,22 @@ class Operators(Calls):
             return self.test(self.call(method, [x], {}))
         if isinstance(x, EnumMember):
             return self.test(self.value_of(x)) if issubclass(x.kind, int | enum.Flag) else True
-        if isinstance(x, LocalList | ChosenList | Iteration):
+        self._refuse_arrays("the truth of", x)
+        if isinstance(x, AnyList) or (isinstance(x, Iteration) and not x.once):
             return self.truth(self.iteration(x).length)
-        if isinstance(x, TableView):
-            raise unsupported("the truth of an array", "test one of its elements, or its `len`")
         return self.truth(x) if is_number(x) else bool(x)
 
     def comparison(self, op: ast.cmpop, a: Value, b: Value) -> Mask:
         match op:
             case ast.Is() | ast.IsNot():
+                _refuse_member_as_number(a, b)
                 is_value = all(isinstance(x, EnumMember) for x in (a, b))
                 if is_number(a) and is_number(b):
                     if not all(map(is_bool, (a, b))):
                         raise unsupported("`is` between numbers", "use `==`")
                     is_value = True
+                if any(all(isinstance(x, kind) for x in (a, b)) for kind in (tuple, AnyList)):
+                    raise unsupported("`is` between sequences", "use `==`")
                 same = self.ordered("eq", a, b) if is_value else a is b
                 return same if isinstance(op, ast.Is) else self.negated(same)
             case ast.In() | ast.NotIn():
@@ -173,11 +190,10 @@ class Operators(Calls):
             return self.test(self.call(method, [a, b], {}))
         if method := self.special_method(b, _REFLECTED[name]):
             return self.test(self.call(method, [b, a], {}))
+        self._refuse_arrays("a comparison of", a, b)
         if is_constant((a, b)):
             return bool(self.folded(getattr(operator, name), a, b))
-        if any(
-            all(isinstance(x, kind) for x in (a, b)) for kind in (tuple, LocalList | ChosenList)
-        ):
+        if any(all(isinstance(x, kind) for x in (a, b)) for kind in (tuple, AnyList)):
             left, right = self.items(a), self.items(b)
             result: Mask = getattr(operator, name)(len(left), len(right))
             for x, y in reversed(list(zip(left, right, strict=False))):
@@ -188,9 +204,11 @@ class Operators(Calls):
             if isinstance(a, EnumMember) and isinstance(b, EnumMember) and a.kind is b.kind:
                 return self.equal(a.code, b.code)
             kinds = (x.kind if isinstance(x, EnumMember) else type(x) for x in (a, b))
-            if TableView not in map(type, (a, b)):
-                if not all(issubclass(kind, int | float | LaneRegister) for kind in kinds):
-                    return a is b
+            if not all(issubclass(kind, int | float | LaneRegister) for kind in kinds):
+                _refuse_member_as_number(a, b)
+                if all(isinstance(x, tuple | AnyList | Iteration) for x in (a, b)):
+                    raise unsupported("`==` between unlike sequences", "make each a `tuple(...)`")
+                return a is b
         a, b = self.number(a, "what is compared"), self.number(b, "what is compared")
         return self.ordered(name, a, b) if is_constant((a, b)) else self.compare(name, a, b)
 
@@ -208,42 +226,54 @@ class Operators(Calls):
             case tuple() if name in getattr(x, "_fields", ()):
                 return x[type(x)._fields.index(name)]  # type: ignore[attr-defined]
             case tuple() if name == "_replace":
-                return MethodValue(ListMethod(name), x)
-            case LocalList() | ChosenList() if name in ("append", "extend", "pop", "copy"):
-                return MethodValue(ListMethod(name), x)
+                return bound_method(ListMethod(name), x)
+            case _ if self.is_array(x) and name in ("shape", "ndim", "size"):
+                return self._extent(self._shape(x), name)
+            case _ if isinstance(x, AnyList) and name in ("append", "extend", "pop", "copy"):
+                return bound_method(ListMethod(name), x)
+            case _ if isinstance(x, AnyList) and name in library.LIST_METHODS:
+                return bound_method(self.lift(library.LIST_METHODS[name]), x)
+            case tuple() if name in ("count", "index") and getattr(type(x), name) is getattr(
+                tuple, name
+            ):
+                return bound_method(self.lift(library.LIST_METHODS[name]), x)
+            case Mapping() if name == "get":
+                return bound_method(self.lift(library.get), x)
+            case Mapping() if name in ("keys", "values", "items"):
+                return bound_method(tuple, self.lift(tuple(getattr(x, name)())))
             case EnumMember() if name == "value":
                 return self.value_of(x)
             case TableView(source=source, axis=axis) if name in ("shape", "ndim", "size"):
-                shape = tuple(source.shape[axis:])
-                size = functools.reduce(lambda a, b: self.affine(0, a, b), shape)
-                return {"shape": shape, "ndim": len(shape), "size": size}[name]
-            case CaughtException() | NewException() if name == "args":
-                args = x.args if isinstance(x, NewException) else self.args_of(x)
-                for each in leaves_of(args):
-                    if isinstance(each, Mismatch):
-                        raise unsupported(
-                            "these `args`", "raise it with the same numbers each time"
-                        )
-                return args
+                return self._extent(tuple(source.shape[axis:]), name)
+            case CaughtException() | NewException():
+                return self.of_exception(x, name)
             case tuple() | EnumMember():
                 return self._class_attribute(x, name)
         if is_number(x) and name in ("real", "imag"):
             return x if name == "real" else 0.0 if is_float(x) else 0
         if is_number(x) and name in library.NUMBER_METHODS:
             method = getattr(type(x), name, None) or self.lift(library.NUMBER_METHODS[name])
-            return MethodValue(method, x)
-        if is_number(x) or type(x) in _OWN:
+            return bound_method(method, x)
+        if is_number(x) or isinstance(x, _OWN):
             raise unsupported(f"`.{name}` of {described(x)}", "write it out with a loop or `math`")
         try:
             return self.lift(getattr(x, name))
         except AttributeError as error:
             raise Refusal("unbound", str(error), notes=suggestion(name, dir(x))) from None
 
+    def _shape(self, x: Value) -> tuple[int, ...]:
+        items = self.items(x)
+        return len(items), *(self._shape(items[0]) if items and self.is_array(items[0]) else ())
+
+    def _extent(self, shape: tuple[Value, ...], name: str) -> Value:
+        size = functools.reduce(lambda a, b: self.affine(0, a, b), shape)
+        return {"shape": shape, "ndim": len(shape), "size": size}[name]
+
     def _class_attribute(self, x: Value, name: str) -> Value:
         kind = x.kind if isinstance(x, EnumMember) else type(x)
         found = inspect.getattr_static(kind, name, None)
         if isinstance(found, FunctionType):
-            return MethodValue(self.lift(found), x)
+            return bound_method(self.lift(found), x)
         if isinstance(found, property):
             return self.call(self.lift(found.fget), [x], {})
         if isinstance(x, EnumMember) and all(hasattr(member, name) for member in kind):
@@ -251,4 +281,4 @@ class Operators(Calls):
         return self.attribute(kind, name)
 
 
-_OWN = (LocalList, ChosenList, TableView, Iteration, CaughtException, NewException)
+_OWN = AnyList | TableView | Iteration

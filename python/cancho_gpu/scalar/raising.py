@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ast
+import inspect
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import NoReturn
 
 from cancho_gpu.arrays.faults import MAX_WORDS, FaultSite, FaultWord, exception_name
-from cancho_gpu.diagnostics import Source, Span
+from cancho_gpu.diagnostics import Refusal, Source, Span
 from cancho_gpu.ir.types import F32, I32, I64, U64, DType
 from cancho_gpu.scalar.paths import ExitKind, Paths
 from cancho_gpu.scalar.registers import Immediate, LaneRegister, Mask, Operand
-from cancho_gpu.scalar.values import ABSENT, Mismatch, Number, Value, described, unsupported
+from cancho_gpu.scalar.sources import definition_of
+from cancho_gpu.scalar.values import (
+    ABSENT,
+    Mismatch,
+    Number,
+    Value,
+    described,
+    leaves_of,
+    unsupported,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +120,7 @@ class Raising(Paths):
         return [number for number, (kind, _) in self._catchable.items() if issubclass(kind, kinds)]
 
     def is_from(self, sites: Sequence[int]) -> Mask:
-        if len(sites) == len(self._catchable):
+        if sites and len(sites) == len(self._catchable):
             return True
         return self.either(*(self.compare("eq", self.error, number) for number in sites))
 
@@ -118,7 +130,24 @@ class Raising(Paths):
         self._set(self.error, self.mask, Immediate(0, I32))
         return CaughtException(sites, error, words)
 
-    def args_of(self, caught: CaughtException) -> Value:
+    def of_exception(self, x: NewException | CaughtException, name: str) -> Value:
+        """An exception's `args`, or an attribute that its class keeps one of them in."""
+        if isinstance(x, NewException):
+            return _attribute(x.kind, x.args, name)
+        found = ABSENT
+        for number in x.sites:
+            kind, site = self._catchable[number]
+            own = _attribute(kind, self._arguments(x, site), name)
+            found = self.choose(self.compare("eq", x.error, number), own, found)
+        if any(isinstance(each, Mismatch) for each in leaves_of(found)):
+            raise unsupported(f"`.{name}` of this exception", "raise it with numbers, each time")
+        return found
+
+    def is_instance(self, caught: CaughtException, kinds: tuple[type[BaseException], ...]) -> Mask:
+        sites = [number for number in self.sites_of(kinds) if number in caught.sites]
+        return self.either(*(self.compare("eq", caught.error, number) for number in sites))
+
+    def _arguments(self, caught: CaughtException, site: FaultSite) -> tuple[Value, ...]:
         def value(x: Value) -> Value:
             if not isinstance(x, FaultWord):
                 return Mismatch("a formatted text", "a number") if isinstance(x, tuple) else x
@@ -127,8 +156,40 @@ class Raising(Paths):
                 return self.into(LaneRegister(x.dtype), "copy", word)
             return self.emit(x.dtype, "bitcast", self.operand(word, I32 if x.dtype is F32 else U64))
 
-        args = ABSENT
-        for number in caught.sites:
-            own = tuple(map(value, self._catchable[number][1].args))
-            args = self.choose(self.compare("eq", caught.error, number), own, args)
-        return args
+        return tuple(map(value, site.args))
+
+
+def _attribute(kind: type[BaseException], args: tuple[Value, ...], name: str) -> Value:
+    """An attribute of `kind(*args)`. An `__init__` may set it with `self.name = parameter`."""
+    if not isinstance(init := kind.__init__, FunctionType):
+        if name == "args":
+            return args
+    elif isinstance(node := definition_of(init).node, ast.FunctionDef):
+        try:
+            bound = inspect.signature(init).bind(None, *args)
+        except TypeError as error:
+            raise Refusal("usage", f"in the call of `{kind.__name__}`, {error}") from None
+        bound.apply_defaults()
+        own, *parameters = bound.arguments
+        stores = [
+            ast.unparse(each)
+            for each in ast.walk(node)
+            if isinstance(getattr(each, "ctx", None), ast.Store)
+        ]
+        copies = dict(pair for statement in node.body for pair in _assignments(statement))
+        source = copies.get(target := f"{own}.{name}")
+        if source in parameters and source not in stores and stores.count(target) == 1:
+            return bound.arguments[source]
+    raise unsupported(
+        f"`.{name}` of a `{kind.__name__}`",
+        "use `.args` if the class has no `__init__`, or else what that sets by `self.x = x`",
+    )
+
+
+def _assignments(node: ast.stmt) -> Iterator[tuple[str, str]]:
+    """The text of each target of a statement, with that of its value."""
+    match node:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+            yield from zip(map(ast.unparse, targets), map(ast.unparse, values), strict=False)
+        case ast.Assign(targets=[target]) | ast.AnnAssign(target=target) if node.value:
+            yield ast.unparse(target), ast.unparse(node.value)

@@ -15,6 +15,7 @@ from cancho_gpu.scalar.registers import (
     LaneRegister,
     Mask,
     MaskedLoop,
+    Operand,
     Procedure,
     ProcedureCall,
     as_operand,
@@ -146,7 +147,10 @@ class Repetition(Raising):
             result: LaneRegister(result.dtype, result.is_weak)
             for result in (returned, raised, *outputs.registers)
         }
-        moves = [(procedure.parameters[0], as_operand(caller.mask)), *recursion.inputs.moves(given)]
+        # A parameter that is passed on unchanged is read too, so an earlier call must save it.
+        passed: dict[LaneRegister, Operand] = {x: x for x in recursion.inputs.registers}
+        passed.update(recursion.inputs.moves(given))
+        moves = [(procedure.parameters[0], as_operand(caller.mask)), *passed.items()]
         results = [(copy, result) for result, copy in own.items()]
         self.code.append(ProcedureCall(procedure, moves, results, is_first))
 

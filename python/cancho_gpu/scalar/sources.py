@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import itertools
 import linecache
 from collections.abc import Iterator
@@ -66,6 +67,8 @@ _parsed = functools.lru_cache(64)(PythonFile)
 def definition_of(function: FunctionType) -> FunctionSource:
     """The source of a function, which must still be what Python compiled."""
     code = function.__code__
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise Refusal("usage", f"`{code.co_name}` is `async`", notes=["help: use a plain `def`"])
     if not (text := "".join(linecache.getlines(code.co_filename, function.__globals__))):
         message = f"the source of `{code.co_name}` cannot be read from {code.co_filename}"
         raise Refusal("usage", message, notes=["help: define it in a file or a notebook's cell"])

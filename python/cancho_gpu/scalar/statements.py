@@ -12,7 +12,7 @@ from cancho_gpu.scalar.paths import ExitKind, LanePath
 from cancho_gpu.scalar.raising import CaughtException, NewException
 from cancho_gpu.scalar.registers import LaneRegister, Mask
 from cancho_gpu.scalar.sources import FunctionNode
-from cancho_gpu.scalar.values import Iteration, LocalList, Value, described, unsupported
+from cancho_gpu.scalar.values import AnyList, Iteration, Value, described, unsupported
 
 _LONGEST_UNROLLED = 8  # turns of a loop over a constant range
 _MOST_COPIES = 32  # that such loops, within each other, make of a statement
@@ -34,7 +34,7 @@ class PythonTranslator(Expressions):
 
     def function_body(self, node: FunctionNode) -> None:
         if isinstance(node, ast.Lambda):
-            self.hold(self.value(node.body))
+            self.hold(self.kept(node, self.value(node.body)))
         else:
             self.statements(node.body)
             self.hold(None)
@@ -71,7 +71,8 @@ class PythonTranslator(Expressions):
                     function = self.call(decorator, [function], {})
                 self.bind(node.name, function)
             case ast.Return():
-                self.hold(self.value(node.value) if node.value else None)
+                result = self.value(node.value) if node.value else None
+                self.hold(self.kept(self.scope.closure.definition.node, result))
                 self.leave(ExitKind.RETURN)
             case ast.Break():
                 self.leave(ExitKind.BREAK)
@@ -82,7 +83,7 @@ class PythonTranslator(Expressions):
             case ast.While():
                 self._loop(lambda: self._while(node), node.orelse)
             case ast.For():
-                sequence = self.iteration(self.value(node.iter))
+                sequence = self.used(self.value(node.iter))
                 self._loop(lambda: self._for(node, sequence), node.orelse)
             case ast.Match():
                 self._match(self.value(node.subject), node.cases)
@@ -109,7 +110,7 @@ class PythonTranslator(Expressions):
             return
         old = self.value(target)
         new = self.binary(node.op, old, self.value(node.value))
-        if isinstance(old, LocalList):
+        if isinstance(old, AnyList):
             self.set_items(old, self.items(new))
         else:
             self.store(target, new)
@@ -174,7 +175,8 @@ class PythonTranslator(Expressions):
         if isinstance(exception, type):
             exception = self.call(exception, [], {})
         if not isinstance(exception, NewException | CaughtException):
-            raise Refusal("type", f"{described(exception)} is not an exception")
+            notes = ["help: raise an exception, as in `raise ValueError(...)`"]
+            raise Refusal("type", f"{described(exception)} is not an exception", notes=notes)
         self.throw(exception)
 
     def _try_except(self, node: ast.Try) -> None:
@@ -256,7 +258,7 @@ class PythonTranslator(Expressions):
                 pairs = [(inner, x)] if inner else []
             case ast.MatchSequence(patterns=patterns):
                 stars = [isinstance(each, ast.MatchStar) for each in patterns]
-                is_sequence = isinstance(x, tuple | LocalList)
+                is_sequence = isinstance(x, tuple | AnyList)
                 if not is_sequence or (parts := unpacked(self.items(x), stars)) is None:
                     return False
                 pairs = list(zip(patterns, parts, strict=True))

@@ -9,6 +9,8 @@ from __future__ import annotations
 import ast
 import enum
 import itertools
+import sys
+import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from types import FunctionType
@@ -16,7 +18,7 @@ from typing import Any
 
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.types import DType
-from cancho_gpu.scalar.registers import LaneRegister
+from cancho_gpu.scalar.registers import LaneRegister, Mask
 from cancho_gpu.scalar.sources import FunctionSource
 
 Value = Any
@@ -25,6 +27,8 @@ Number = LaneRegister | bool | int | float
 ABSENT: Any = object()  # the value on a path that has none, which no lane reads
 
 serials = itertools.count()
+
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib"), "<frozen"
 
 
 def unsupported(what: str, advice: str) -> Refusal:
@@ -65,7 +69,14 @@ class FunctionValue:
 
     @property
     def is_library(self) -> bool:
-        return self.host.__module__.startswith(f"{__package__}.")
+        return (self.host.__module__ or "").startswith(f"{__package__}.")
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is from Python's or NumPy's own library, where a refusal is of no use."""
+        package = (self.host.__module__ or "").partition(".")[0]
+        is_installed = self.host.__code__.co_filename.startswith(_STANDARD_LIBRARY)
+        return package == "numpy" or (package in sys.stdlib_module_names and is_installed)
 
     @property
     def name(self) -> str:
@@ -114,9 +125,34 @@ class TableView(Composite):
 
 
 @dataclass(frozen=True, eq=False)
-class MethodValue(Composite):
+class ChosenList:
+    """One of several lists in each lane, as a row of a matrix is at a run-time index."""
+
+    options: Sequence[tuple[Mask, LocalList]]
+
+
+@dataclass(frozen=True, eq=False)
+class ListCopy(Composite):
+    """A list held by value, so that it can merge. Neither it nor its source may change."""
+
+    items: tuple[Value, ...]
+    dtype: DType | None
+
+
+AnyList = LocalList | ChosenList | ListCopy
+
+
+@dataclass(frozen=True, eq=False)
+class PartialCall(Composite):
+    """A function with some of its arguments: a bound method, or a `functools.partial`."""
+
     function: Value
-    receiver: Value
+    args: tuple[Value, ...]
+    keywords: tuple[tuple[str, Value], ...] = ()
+
+
+def bound_method(function: Value, receiver: Value) -> PartialCall:
+    return PartialCall(function, (receiver,))
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +163,7 @@ class Iteration:
     item: Callable[[Value], Value]
     is_unrolled: bool = False  # its items are best taken at constant positions
     is_filtered: bool = False
+    once: StateOwner | None = None  # of an iterator, for the state to say that it has been used
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,12 +173,18 @@ class Mismatch:
     first: str
     second: str
 
+    @property
+    def is_of_lists(self) -> bool:
+        return self.first == self.second == "a list"
+
     def refusal(self, what: str) -> Refusal:
         advice = "give it the same kind of value on every path"
-        if self.first == self.second == "a list":
-            advice = "keep one list and assign to its items, as `v[:] = ...` does; or use a tuple"
+        if self.is_of_lists:
+            advice = "use lists of one length; and within a list, tuples"
         elif self.first == self.second == "a function":
             advice = "call each function in its own arm of an `if`"
+        elif self.first == self.second == "a string":
+            advice = "use an `Enum`"
         elif "None" in (self.first, self.second):
             advice += "; for None, use a number such as -1, or a flag"
         second = "another" if self.first == self.second else self.second
@@ -171,13 +214,15 @@ def described(value: Value) -> str:
             return f"a tuple of {len(value)}" if kind is tuple else f"a `{kind.__name__}`"
         case EnumMember():
             return f"a `{value.kind.__name__}`"
-        case LocalList():
+        case str():
+            return "a string"
+        case LocalList() | ChosenList() | ListCopy():
             return "a list"
         case TableView():
             return "a captured array"
         case Iteration():
             return "an iterator"
-        case FunctionValue() | MethodValue():
+        case FunctionValue() | PartialCall():
             return "a function"
     if is_number(value):
         return "a number"
