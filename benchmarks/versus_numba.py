@@ -18,11 +18,14 @@ import cancho_gpu as cg
 
 Function = Callable[..., Any]
 
+# With plain numbers, Numba would compute the f32 cases in f64.
+ONE, THREE, FOUR = np.float32(1), np.float32(3), np.float32(4)
+
 
 def mandelbrot(cx: float, cy: float) -> int:
     x, y = cx, cy
     for n in range(256):
-        if x * x + y * y > 4:
+        if x * x + y * y > FOUR:
             return n
         x, y = x * x - y * y + cx, (x + x) * y + cy
     return 256
@@ -32,7 +35,7 @@ def newton(a: float, tolerance: float) -> float:
     """The root of x³ + x = a."""
     x = a
     while True:
-        step = (x * x * x + x - a) / (3 * x * x + 1)
+        step = (x * x * x + x - a) / (THREE * x * x + ONE)
         x -= step
         if abs(step) <= tolerance * abs(x):
             return x
