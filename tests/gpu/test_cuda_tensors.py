@@ -260,6 +260,14 @@ def test_a_scan_joins_the_callers_stream_and_a_while_loop_waits(gpu, cupy):
     assert_same(cg.jit(doubled, x="n")(x).memory, [24] * 6)
 
 
+@pytest.mark.long
+def test_a_strided_input_is_copied_beside_a_scalar_from_the_host(cupy):
+    whole = cupy.empty((6,), "f4")
+    whole.memory[:] = np.arange(6)
+    y = cg.jit(lambda x, rate: x * rate, x="n")(Array(cupy, whole.memory[::2]), np.float32(2))
+    assert_same(y.memory, [0, 4, 8])
+
+
 def test_an_array_program_joins_the_callers_stream_and_can_be_captured(gpu, cupy):
     def running(x):  # several kernels, with temporaries between them
         return cg.ops.cumsum(x * 2, "n") + 1

@@ -95,6 +95,7 @@ def test_no_derivative_is_dropped():
     x, w = inputs((3, 4), 4)
     refused("derivative", cg.jit(lambda w: hlo.custom_call(kernel, w).sum(), w="d")(w).backward)
     refused("type", gated.record(x, w), x, w)
+    refused("type", cg.jit(lambda x: x * hlo.constant(w, "d"), x="row d"), x)
     refused("type", gated, x, cg.asarray(w.detach()))
     with forward_ad.dual_level():
         refused("type", kernel, forward_ad.make_dual(w.detach(), w.detach()))
@@ -121,6 +122,40 @@ def test_one_compiled_graph_serves_any_number_of_rows(compiler):
                 lambda x, w, gain=gain: gated_in_torch(x.sin(), w, gain) + 1,
                 inputs((rows, 4), 4),
             )
+
+
+@pytest.mark.long
+def test_a_rate_and_a_key_of_numpys_join_the_graph():
+    torch.compiler.reset()
+    drop = cg.jit(lambda key, x, rate: cg.random.dropout(key, x, rate), x="n")
+
+    def function(key, x, rate):
+        return drop(key, x.sin(), rate) + 1
+
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    for seed, rate, stance in ((0, 0.5, "default"), (1, 0.25, "fail_on_recompile")):
+        key, rate = cg.random.key(seed), np.float32(rate)
+        mask = drop(key, torch.ones(50, dtype=torch.float64), rate)
+        with torch.compiler.set_stance(stance):
+            assert_agree(lambda x: compiled(key, x, rate), lambda x: x.sin() * mask + 1, inputs(50))  # noqa: B023
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_trace_does_not_keep_the_examples_result():
+    traced = torch.jit.trace(lambda x, w: gated(x, w), (torch.ones(2, 4), torch.ones(4)))
+    assert_agree(traced, gated_in_torch, inputs((3, 4), 4, dtype=torch.float32))
+
+
+@pytest.mark.long
+def test_autograd_sees_that_a_donated_tensor_has_changed():
+    (x,), factor = inputs(3), torch.ones(3, dtype=torch.float64)
+    y = x * factor
+    assert (
+        cg.jit(lambda x: hlo.dynamic_update_slice(x, 9, n=0), x="n", donate="x")(factor) is factor
+    )
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 class Block(torch.nn.Module):

@@ -18,7 +18,7 @@ from cancho_gpu.ir.index import Index, index
 from cancho_gpu.ir.packed_array import Packed
 from cancho_gpu.ir.tile import Precondition
 from cancho_gpu.ir.types import BOOL, DTYPES, F32, I32, DType, convert
-from cancho_gpu.runtime.tensors import dlpack
+from cancho_gpu.runtime.tensors import dlpack, frameworks
 from cancho_gpu.runtime.tensors.tensor import Tensor, axis_names
 
 Axes = str | Sequence[str]
@@ -178,6 +178,8 @@ def element_type(dtype: object) -> DType:
 def constant(values: Any, axes: Axes = ()) -> Array:
     """A copy of an array, or `cg.Packed` weights, that the program keeps."""
     device = values.device if isinstance(values, Tensor) else None
+    if frameworks.is_torch(values) and values.is_cpu:
+        values = frameworks.host_array(values)
     if not isinstance(values, Packed):
         values = np.array(values.numpy() if isinstance(values, Tensor) else values, order="C")
     if len(names := axis_names(axes)) != len(values.shape):

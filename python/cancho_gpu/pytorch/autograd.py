@@ -38,7 +38,9 @@ def _traced(
 def _spec(x: Any) -> ArraySpec | None:
     """As `describe`, without a look at a tensor's memory, which it may not have."""
     if isinstance(x, torch.Tensor):
-        return ArraySpec(dlpack.element_type(x.dtype), tuple(x.shape))
+        # Under `torch.jit.trace` lengths are tensors. Symbolic ones stay as they are.
+        shape = tuple(int(n) if isinstance(n, torch.Tensor) else n for n in x.shape)
+        return ArraySpec(dlpack.element_type(x.dtype), shape)
     return describe(x)
 
 
@@ -63,6 +65,9 @@ class _Bound:
         given = specs_of(self.graph, arrays)
         executable = self.function._executable(self.program.recorded, arrays, given)
         return trees.leaves(executable._call(arrays, given))
+
+    def __repr__(self) -> str:
+        return self.graph.signature  # `torch.jit.trace` compares two traces by their text
 
     def derivative(self, direction: Direction) -> _Bound:
         return _Bound(self.function, self.program.derivative(direction))

@@ -7,26 +7,34 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from cancho_gpu.arrays import trees
 from cancho_gpu.arrays.jit import Jitted, by_handle
 
+_NUMPY = (np.ndarray, np.generic)
 _SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def call(function: Jitted, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    if _fits_a_graph((args, keywords)):
-        return _call_by_handle(function._handle, args, keywords)
+    leaves = _leaves((args, keywords))
+    has_tensors = any(isinstance(leaf, torch.Tensor) for leaf in leaves)  # else results are NumPy's
+    kinds = (torch.Tensor, int, float, str, *(_NUMPY if has_tensors else ()))
+    if all(leaf is None or isinstance(leaf, kinds) for leaf in leaves):
+        return _call_by_handle(function._handle, *_with_tensors((args, keywords)))
     return _call_between_graphs(function, args, keywords)
 
 
-def _fits_a_graph(tree: Any) -> bool:
-    if isinstance(tree, dict):
-        return _fits_a_graph(list(tree.values()))
-    if isinstance(tree, (tuple, list)):
-        return all(_fits_a_graph(part) for part in tree)
-    return tree is None or isinstance(tree, (torch.Tensor, int, float, str))
+def _leaves(tree: Any) -> list[Any]:
+    return torch.utils._pytree.tree_leaves(tree)
+
+
+def _with_tensors(tree: Any) -> Any:
+    """The tree with NumPy's arrays, such as a rate or a random key, as tensors of the graph."""
+    return torch.utils._pytree.tree_map(
+        lambda leaf: torch.as_tensor(leaf) if isinstance(leaf, _NUMPY) else leaf, tree
+    )
 
 
 @torch._dynamo.nonstrict_trace  # type: ignore[untyped-decorator]

@@ -199,7 +199,14 @@ def _on_own_stream(
 ) -> list[Any]:
     """Runs and waits, for an array program that reads a loop's condition or takes a host scalar."""
     device = work._device
-    made = [framework.allocate(a.dtype, a.shape) if a.given is None else a.given for a in arrays]
+
+    def memory(array: CallArray) -> Any:
+        if array.given is None:
+            return framework.allocate(array.dtype, array.shape)
+        is_as_given = array.is_written or is_on_host(array.given)
+        return array.given if is_as_given else framework.dense(array.given)
+
+    made = list(map(memory, arrays))
     storages = [
         asarray(x, device.name).wait()._storage if is_on_host(x) else imported(device, x)
         for x in made
@@ -207,4 +214,7 @@ def _on_own_stream(
     for _ in work._run(values, [storage.buffer for storage in storages]):
         pass
     device.native.wait()
-    return [x for array, x in zip(arrays, made, strict=True) if array.is_written]
+    results = [x for array, x in zip(arrays, made, strict=True) if array.is_written]
+    for x in results:
+        frameworks.note_written(x)
+    return results

@@ -60,7 +60,7 @@ def is_tracked(x: Any) -> bool:
     if not is_torch(x):
         return False
     torch = sys.modules["torch"]
-    if (x.requires_grad and torch.is_grad_enabled()) or is_traced(x):
+    if (x.requires_grad and torch.is_grad_enabled()) or is_traced(x) or torch.jit.is_tracing():
         return True
     return torch._C._functorch.is_functorch_wrapped_tensor(x) or has_tangent(x)
 
