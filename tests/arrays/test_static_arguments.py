@@ -116,6 +116,21 @@ def test_a_number_that_keeps_changing_is_named_once():
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_so_is_one_of_two_that_change_together():
+    step = cg.jit(lambda x, rate, count: x * rate / count, x="n")
+    with pytest.warns(UserWarning, match="values of `rate`"):
+        for count in range(1, 9):
+            step.record(X, 0.9**count, count)
+
+
+def test_so_is_a_length_that_keeps_changing():
+    step = cg.jit(lambda x: x + 1, x="token d")
+    with pytest.warns(UserWarning, match=r"Declare it as `token\?`") as caught:
+        for length in range(40):
+            step.record(np.ones((length, 2)))
+    assert len(caught) == 1
+
+
 def test_so_is_a_number_that_a_new_function_closes_over_each_time():
     def step(rate):
         return cg.jit(lambda x: x * rate, x="n").record(X)

@@ -15,7 +15,7 @@ from cancho_gpu.arrays import trees
 from cancho_gpu.arrays.array import Array, captured
 from cancho_gpu.arrays.executable import Executable
 from cancho_gpu.arrays.recorded import Recorded, require_settings
-from cancho_gpu.arrays.static_arguments import layout_key, note_recording, value_key
+from cancho_gpu.arrays.static_arguments import layout_key, note_length, note_recording, value_key
 from cancho_gpu.arrays.tracing import Argument, Axis, parsed_axes, placeholders, record
 from cancho_gpu.diagnostics import Refusal, suggestion
 from cancho_gpu.runtime.arguments import ArraySpec
@@ -111,6 +111,7 @@ class Jitted:
             name = min(unknown)
             message = f"`{self._name}` has no parameter `{name}`"
             raise Refusal("usage", message, notes=suggestion(name, self._signature.parameters))
+        self._lengths = {axis.name: set[int]() for axes in declared.values() for axis in axes}
         self._dynamic = {
             axis.name for axes in declared.values() for axis in axes if axis.is_dynamic
         }
@@ -237,10 +238,17 @@ class Jitted:
             if (program := self._recordings.pop(key, None)) is None:
                 program = trace(self._name, placeholders(found), on_arrays, tuple(donated))
                 note_recording(self._function, tuple(types), values)
+                self._note_lengths(found)
             self._recordings[key] = program
             if len(self._recordings) > _KEPT:
                 del self._recordings[next(iter(self._recordings))]
         return program, arrays, [given for _, _, given in found]
+
+    def _note_lengths(self, found: Sequence[tuple[str, Sequence[Axis], ArraySpec]]) -> None:
+        for _, axes, given in found:
+            for axis, length in zip(axes, given.shape, strict=True):
+                if axis.name in self._lengths.keys() - self._dynamic:
+                    note_length(self._name, axis.name, self._lengths[axis.name], int(length))
 
 
 def operator(function: Callable[P, T]) -> Callable[P, T]:

@@ -27,9 +27,10 @@ from cancho_gpu.runtime.tensors.tensor import Tensor
 _ATOMS = (type(None), int, str, bytes, enum.Enum, np.dtype)
 _CODE = (type, types.FunctionType, types.ModuleType, logging.Logger)
 _RECORDINGS_BEFORE_WARNING = 8
+_LENGTHS_BEFORE_WARNING = 32  # more than the layers of a network have
 _PACKAGE = str(Path(__file__).parents[1])
 
-# For each function's code: the values that one name has had while all else was the same, by hash.
+# For each function's code: the values that one name has had with the same arrays' types, by hash.
 # None once it has had its warning.
 _values_seen: weakref.WeakKeyDictionary[types.CodeType, dict[int, set[int]] | None]
 _values_seen = weakref.WeakKeyDictionary()
@@ -126,7 +127,7 @@ def _object_snapshot(value: Any, seen: dict[int, tuple[int, object]]) -> Hashabl
 
 
 def note_recording(function: object, arrays: Hashable, static: Mapping[str, Hashable]) -> None:
-    """Warns, once, of a function that is recorded again and again because one value changes.
+    """Warns, once, of a function that is recorded again and again because a value changes.
 
     That is an argument, or a number that it closes over: a new `lambda` in a loop has the same
     code. `arrays` is the key of its arrays, and `static` has that of each parameter's other leaves.
@@ -136,8 +137,7 @@ def note_recording(function: object, arrays: Hashable, static: Mapping[str, Hash
         return
     static = {**_numbers_closed_over(function), **static}
     for name, key in static.items():
-        others = hash((arrays, name, *(each for other, each in static.items() if other != name)))
-        (values := seen.setdefault(others, set())).add(hash(key))
+        (values := seen.setdefault(hash((arrays, name)), set())).add(hash(key))
         if len(values) == _RECORDINGS_BEFORE_WARNING:
             _values_seen[code] = None
             warnings.warn(
@@ -146,6 +146,18 @@ def note_recording(function: object, arrays: Hashable, static: Mapping[str, Hash
                 stacklevel=_callers_level(),
             )
             return
+
+
+def note_length(function: str, axis: str, lengths: set[int], length: int) -> None:
+    """Adds to the `lengths` of an axis that a function was recorded for, and warns of many."""
+    if length not in lengths:
+        lengths.add(length)
+        if len(lengths) == _LENGTHS_BEFORE_WARNING:
+            warnings.warn(
+                f"`{function}` has been compiled for {len(lengths)} lengths of `{axis}`. "
+                f"Declare it as `{axis}?`, and one program serves them all",
+                stacklevel=_callers_level(),
+            )
 
 
 def _numbers_closed_over(function: Any) -> dict[str, str]:
