@@ -184,6 +184,26 @@ def test_an_array_program(options):
     assert_close(squares, (weights**2).sum(axis=0), 1e-5)
 
 
+MATRIX = normal(9, 9, dtype="f64")
+# Programs whose kernels come from our library, and not from fusion, with NumPy's result for each.
+OF_LIBRARY_KERNELS = {
+    "inverse": (cg.linalg.inv, np.linalg.inv),
+    "singular values": (cg.linalg.svdvals, lambda a: np.linalg.svd(a, compute_uv=False)),
+    "spectrum": (lambda a: cg.fft.rfft(a, "j")[0], lambda a: np.fft.rfft(a).real),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", OF_LIBRARY_KERNELS)
+@each_device(None)
+def test_linear_algebra_and_transforms_in_f64(options, name):
+    ours, numpys = OF_LIBRARY_KERNELS[name]
+    (found,) = on_cpu_and_device(
+        lambda **chosen: cg.jit(lambda a: ours(a), a="i j", **chosen), options, MATRIX
+    )
+    assert_close(found, numpys(MATRIX), 1e-12)
+
+
 def test_what_strict_cannot_keep_is_refused():
     with pytest.raises(cg.Refusal, match="`strict` math has nothing to tune"):
         cg.parse(SUMS).specialize().tune(math="strict")
