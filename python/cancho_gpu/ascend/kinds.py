@@ -64,6 +64,7 @@ Tensor = Annotated[Array, ParameterKind("const aclTensor*", _IN)]
 Stored = Annotated[Array, ParameterKind("const aclTensor*", _IN, is_widened=False)]
 Out = Annotated[OutputSpec, ParameterKind("aclTensor*", _OUT)]
 InOut = Annotated[Array, ParameterKind("aclTensor*", _UPDATED)]
+StoredInOut = Annotated[Array, ParameterKind("aclTensor*", _UPDATED, is_widened=False)]
 
 Tensors = Annotated[list[Array], ParameterKind(_LIST, _IN, is_list=True)]
 Outs = Annotated[list[OutputSpec], ParameterKind(_LIST, _OUT, is_list=True)]

@@ -111,7 +111,8 @@ def in_place(names: str, base: Base, order: str = "", **changes: Any) -> AclOper
     parameters, fixed = _changed(entry, changes)
     target = next(name for name, each in parameters.items() if each.kind.is_read)
     output = entry.written[0]
-    parameters[target] = OperatorParameter.annotated(target, kinds.InOut)
+    kind = kinds.InOut if parameters[target].kind.is_widened else kinds.StoredInOut
+    parameters[target] = OperatorParameter.annotated(target, kind)
     del parameters[output]
 
     def body(values: Values) -> Values:
