@@ -1,5 +1,6 @@
 """Statistics, selections, rearrangements, images and `cg.Array`'s methods, against PyTorch."""
 
+import numpy as np
 import pytest
 import torch
 from support.named import FLOATS, NUMBERS, SIGNED, hold, seeds
@@ -143,6 +144,18 @@ def rolls_and_repeats(draw):
         ),
         (x.roll((by, shift), (0, 1)), "a b", dtype),
         (x.tile(1, 2).repeat_interleave(3, 0), "a b", dtype),
+    )
+
+
+@case
+def padding_with_own_elements(draw):
+    draw.length("a", 1), draw.length("b", 1)
+    x = draw.array("a b", dtype := draw.dtype(ANY))
+    widths = {axis: (draw.dice.randint(0, 12), draw.dice.randint(0, 12)) for axis in "ab"}
+    modes = ("edge", "reflect", "wrap")  # NumPy's, since PyTorch limits the widths
+    return (
+        lambda x: tuple(ops.pad(x, widths, mode) for mode in modes),
+        *((np.pad(x.numpy(), [*widths.values()], mode), "a b", dtype) for mode in modes),
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cancho_gpu import hlo
 from cancho_gpu.arrays.array import (
@@ -86,6 +86,26 @@ def roll(x: Array, axis: str, shift: Operand) -> Array:
     never_empty = hlo.pad(x, 0, **{axis: (0, 1)})
     rolled = hlo.gather(never_empty, **{axis: places})
     return with_axes(rolled, [*x.axes, *rolled._axes_except(*x.axes)])
+
+
+@operator
+def pad(x: Array, widths: Mapping[str, tuple[int, int]], mode: str) -> Array:
+    """Pads with x's own elements, by widths such as `{"h": (1, 2)}`, as NumPy's modes `edge`,
+    `reflect` and `wrap` do. A negative width cuts. `hlo.pad` pads with one value"""
+    if mode not in ("edge", "reflect", "wrap"):
+        raise Refusal("usage", f'`mode` is "edge", "reflect" or "wrap", not {mode!r:.40}')
+    x = as_array(x)
+    sources = {}
+    for axis in x._checked_axes(widths):
+        (low, high), length = widths[axis], x.size(axis)
+        places = hlo.iota(**{axis: low + length + high}) - low  # `gather` clamps them to the edges
+        if mode == "wrap":
+            places %= length
+        elif mode == "reflect":
+            last = hlo.maximum(as_array(length - 1), 1)
+            places = last - abs(places % (2 * last) - last)
+        sources[axis] = places
+    return hlo.gather(x, **sources)
 
 
 def _copies(x: Array, axis: str, count: int | Length, order: Sequence[str]) -> Array:
