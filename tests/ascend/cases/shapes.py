@@ -39,7 +39,9 @@ case("SplitWithSize", lambda x, dim: list(x.split([1, 0, 3, 2], dim)), dim=-1)
 case("Chunk", lambda x, chunks, dim: list(x.chunk(chunks, dim)), chunks=4, dim=1)
 case("ChunkCat", lambda x, chunks, dim: torch._chunk_cat([x], dim, chunks), chunks=3, dim=1)
 case("Cat", torch.cat, tensors=[(2, 3, 4), (2, 0, 4), (2, 1, 4), (2, 5, 4)], dim=-2)
-case("Cat", torch.cat, tensors=[integers(0, 9, (2, 3), torch.int8), integers(0, 999, (1, 3))], dim=0)
+case(
+    "Cat", torch.cat, tensors=[integers(0, 9, (2, 3), torch.int8), integers(0, 999, (1, 3))], dim=0
+)
 case("Stack", torch.stack)
 case("Vstack", torch.vstack, tensors=[(2, 3), (3,)])
 for tensors in ([(2, 3), (2, 1)], [(3,), ()]):

@@ -71,7 +71,8 @@ def fill_diagonal(x: InOut, value: Scalar, wrap: bool) -> Array:
     is_fit = len(shape) == 2 or (len(shape) > 2 and len(set(shape)) == 1)
     require(is_fit, "x must be a matrix, or have more dimensions that are all of one length")
     first, *others = (
-        hlo.iota(**{axis: n}) + ops.zeros_like(x, "i32") for axis, n in zip(x.axes, shape, strict=True)
+        hlo.iota(**{axis: n}) + ops.zeros_like(x, "i32")
+        for axis, n in zip(x.axes, shape, strict=True)
     )
     first = first % (shape[1] + 1) if wrap else first
     is_diagonal = first == others[0]

@@ -107,7 +107,9 @@ def take_along_dim(x: Stored, index: Tensor, dim: int, out: Out) -> Array:
     along = axis_at(x, dim)
     common = [m if n == 1 else n for n, m in zip(shape_of(x), shape_of(index), strict=True)]
     x, index = (
-        expanded(each, [length(each, a) if a == along else common[at] for at, a in enumerate(x.axes)])
+        expanded(
+            each, [length(each, a) if a == along else common[at] for at, a in enumerate(x.axes)]
+        )
         for each in (x, index)
     )
     return elements_at(x, dim, index).read()

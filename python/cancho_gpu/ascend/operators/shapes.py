@@ -249,7 +249,9 @@ def expand(x: Stored, out: Out) -> Array:
 def meshgrid(vectors: Tensors, outs: Outs) -> list[Array]:
     """`torch.meshgrid`, with `ij` indexing"""
     shape = [length(named(x, "n"), "n") for x in vectors]
-    columns = (reshaped(x, [shape[at]] + [1] * len(shape[at + 1 :])) for at, x in enumerate(vectors))
+    columns = (
+        reshaped(x, [shape[at]] + [1] * len(shape[at + 1 :])) for at, x in enumerate(vectors)
+    )
     return [expanded(x, shape) for x in columns]
 
 
