@@ -54,7 +54,7 @@ def _merged(x: Array, *groups: str) -> Array:
 
 
 class BlockedFormat(NamedTuple):
-    """A storage format, by the axes of a tensor and of its storage, where `m'` is within a block."""
+    """A format, by the axes of a tensor and of its storage, where `m'` is within a block."""
 
     plain: str
     stored: str
