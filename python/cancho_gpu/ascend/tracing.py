@@ -48,7 +48,8 @@ def _common_count(entry: AclOperator, values: Values) -> int | None:
     scalars. Then one kernel serves every shape."""
     shaped = [x for kind, x in _tensors(entry, values) if x.shape or kind.is_written]
     is_alike = all(x.is_dense and x.shape == shaped[0].shape != () for x in shaped)
-    return shaped[0].count if entry.is_elementwise and shaped and is_alike else None
+    is_read = any(x.shape and kind.is_read for kind, x in _tensors(entry, values))
+    return shaped[0].count if entry.is_elementwise and is_read and is_alike else None
 
 
 class _OperatorTracer:

@@ -56,11 +56,11 @@ def _scaled_erfc(t: float) -> float:
 @elementwise_derivative(lambda g, y, x: g * -_ERF_SLOPE * hlo.exponential(-x * x))
 def erfc(x: Array) -> Array:
     """1 - erf(x), accurate where that is small"""
-    size = hlo.minimum(abs(x), _ERFC_END + 2)
+    size = hlo.minimum(x, _ERFC_END + 2)
     t, square = 3 / (3 + size), size * size
     decay = hlo.exponential(-square) * (1 - map_op("fma", size, size, -square))
     tail = _fitted(_scaled_erfc, t, 3 / (3 + _ERFC_END), 1) * t * decay
-    return hlo.select(x < 0, 2 - tail, hlo.select(x == 0, 1, tail))
+    return hlo.select(x < 0.5, 1 - hlo.erf(x), tail)
 
 
 @operator
