@@ -8,7 +8,9 @@ from cancho_gpu.ir.types import I32
 from cancho_gpu.linalg.stacks import KERNELS, limits, sizes, transposed
 
 _LARGEST = 16  # rows or columns
-_LANES = 32  # matrices in an instance
+_LANES = 32  # the most matrices in an instance
+_CACHED_BYTES = 20 << 10  # of an instance's matrices, so that they stay in the L1 cache
+_VECTOR_BYTES = 64
 
 
 def suits(*stacks: Array) -> bool:
@@ -21,8 +23,11 @@ def _plan(name: str, columns: int, **inputs: Array) -> PlanWriter:
     a = inputs["a"]
     plan = PlanWriter(KERNELS / "small.chx", name)
     plan.read(**inputs)
-    groups = (a.size("batch") + _LANES - 1) // _LANES
-    plan.temporary("w", a._node.dtype, group=groups, column=columns, row=a.size("row"), lane=_LANES)
+    lanes, size = _LANES, a.dtype.itemsize
+    while lanes * size > _VECTOR_BYTES and lanes * size * columns * sizes(a)[0] > _CACHED_BYTES:
+        lanes //= 2
+    groups = (a.size("batch") + lanes - 1) // lanes
+    plan.temporary("w", a._node.dtype, group=groups, column=columns, row=a.size("row"), lane=lanes)
     return plan
 
 

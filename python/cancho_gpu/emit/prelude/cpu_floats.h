@@ -29,7 +29,14 @@ INLINE f32v lesser_f32(f32v a, f32v b) {
 }
 
 //: fma_f64
-INLINE f64v fma_f64(f64v a, f64v b, f64v c) { return a * b + c; }
+INLINE f64v fma_f64(f64v a, f64v b, f64v c) {
+#if (LANES == 4 && defined(__FMA__)) || (LANES == 8 && defined(__AVX512F__))
+    __asm__("vfmadd231pd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+#else
+    return a * b + c;
+#endif
+}
 
 //: fma_f32
 INLINE f32v fma_f32(f32v a, f32v b, f32v c) {
@@ -84,7 +91,14 @@ INLINE f64v join_halves(f64h low, f64h high) {
 }
 
 //: fma_f64h
-INLINE f64h fma_f64h(f64h a, f64h b, f64h c) { return a * b + c; }
+INLINE f64h fma_f64h(f64h a, f64h b, f64h c) {
+#if AVX
+    __asm__("vfmadd231pd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+    return c;
+#else
+    return a * b + c;
+#endif
+}
 
 //: sqrt_f64
 INLINE f64v sqrt_f64(f64v x) {

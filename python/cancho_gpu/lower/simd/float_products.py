@@ -49,6 +49,8 @@ class FloatMatMul:
         self._has_pairs = self._weights is not None and self.kernel.holds_pairs(
             self.kernel.tensors[self._weights.window.tensor]
         )
+        # The registers that a vector takes.
+        self._parts = 2 if product.type.dtype is F64 and not product.isa.is_halved else 1
         self._height = min(product.m, _BLOCK_ROWS)
         if self._has_pairs and product.isa.registers == 16:
             # Unpacking pairs of bf16 takes one more register than sixteen leave beside six rows.
@@ -65,7 +67,7 @@ class FloatMatMul:
         if self._by_dots:
             lower_dots(product, self._a)
             return
-        registers = product.isa.registers * F32.size // product.type.dtype.size
+        registers = product.isa.registers // self._parts
         vectors = max(1, min(4, (registers - 2) // (self._height + 1)))
         if vectors == 3:  # a panel of weights is two vectors wide
             vectors = 2
@@ -251,8 +253,7 @@ class FloatMatMul:
         steps: AxisRange,
     ) -> None:
         """The microkernel: sets a block of sums to `start`, adds `steps` of k, and stores it."""
-        product, kernel, out = self.product, self.kernel, self.out
-        parts = product.type.dtype.size // F32.size  # the registers that a vector takes
+        product, kernel, out, parts = self.product, self.kernel, self.out, self._parts
         register = Type(product.type.dtype, product.lanes // parts)
         sums = out.array(
             "sums", register, (rows.length, -(-columns.length // product.lanes) * parts)
@@ -276,7 +277,7 @@ class FloatMatMul:
 
     def _in_registers(self, vector: Expr) -> list[Expr]:
         """A vector in pieces of one register. C compilers keep a wider one, of f64, in memory."""
-        if vector.type.dtype is not F64:
+        if self._parts == 1:
             return [vector]
         half = Type(F64, vector.type.lanes // 2)
         match vector:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cancho_gpu.ir import tile as ir
 from cancho_gpu.ir.packed import PackedType
+from cancho_gpu.ir.types import F64
 from cancho_gpu.lower.integer_dots import Instruction
 
 
@@ -18,6 +19,7 @@ class Isa:
     lanes: int  # f32 values in a vector
     registers: int
     features: tuple[str, ...] = ()  # as the C compiler names them
+    is_halved: bool = False  # the registers are twice as wide, so one holds a vector of f64
 
     @property
     def has_scalef(self) -> bool:
@@ -76,22 +78,29 @@ SIMD128 = Isa("simd128", 4, 16, ("simd128",))  # WebAssembly's, which no process
 
 
 def with_fitting_vectors(isa: Isa, function: ir.Function) -> Isa:
-    """The set of half as many lanes, for a kernel whose work is a `while` over 64-bit tiles.
+    """The set of half as many lanes, for a kernel whose work is on 64-bit tiles.
 
     A whole vector of those takes two registers, so GCC keeps it in memory and compares by lane.
+    That is a kernel whose float tensors are all f64, or that has a `while` over such tiles.
     """
-    ops = list(ir.walk(function.body))
-    is_wide = any(
-        any(isinstance(inner, ir.Break) for inner in op.body.ops)
-        and any(carry.dtype.size == 8 and carry.size > 1 for carry in op.carries)
-        for op in ops
-        if isinstance(op, ir.Loop)
-    )
-    has_products = any(isinstance(op, ir.MatMul) for op in ops)
-    is_packed = any(isinstance(tensor.dtype, PackedType) for tensor in function.tensors)
-    if not is_wide or has_products or is_packed or "avx2" not in isa.features:
+    if "avx2" not in isa.features or any(isinstance(t.dtype, PackedType) for t in function.tensors):
         return isa
-    return ISAS["avx2" if isa.lanes == 16 else "portable"]
+    ops = list(ir.walk(function.body))
+    if any(isinstance(op, ir.MatMul) and op.result.dtype is not F64 for op in ops):
+        return isa
+    floats = {t.dtype for t in function.tensors if t.dtype.is_float}
+    if floats != {F64} and not any(map(_is_wide_while, ops)):
+        return isa
+    narrower = ISAS["avx2" if isa.lanes == 16 else "portable"]
+    return replace(narrower, registers=isa.registers, is_halved=True)
+
+
+def _is_wide_while(op: ir.Op) -> bool:
+    return (
+        isinstance(op, ir.Loop)
+        and any(isinstance(inner, ir.Break) for inner in op.body.ops)
+        and any(carry.dtype.size == 8 and carry.size > 1 for carry in op.carries)
+    )
 
 
 def best_isa(features: Collection[str]) -> Isa:
