@@ -1,10 +1,14 @@
 """`cg.fft` against SciPy."""
 
+import random
+from functools import partial
+
 import numpy as np
 import pytest
 import scipy.fft
 from support.arrays import assert_same, f64, normal
 from support.backends import GPUS, WITHOUT_F64
+from support.named import seeds
 
 import cancho_gpu as cg
 from cancho_gpu import fft
@@ -30,10 +34,10 @@ def signal(*shape, dtype="f32"):
 @pytest.mark.parametrize(
     ("device", "n", "dtype"),
     [
-        ("cpu", 60, "f32"),
-        *(pytest.param("cpu", n, "f64", marks=long) for n in (1, 2, 127, 131, 3 * 7**4)),
+        ("cpu", 80, "f32"),
+        *(pytest.param("cpu", n, "f64", marks=long) for n in (1, 2, 127, 131, 3 * 7**4, 7200)),
         *(pytest.param("cpu", n, "f32", marks=long) for n in (101 * 103, 10007, 2**16)),
-        *(pytest.param(d, 70, "f32" if d in WITHOUT_F64 else "f64", marks=long) for d in GPUS),
+        *(pytest.param(d, 560, "f32" if d in WITHOUT_F64 else "f64", marks=long) for d in GPUS),
     ],
     indirect=["device"],
 )
@@ -44,6 +48,22 @@ def test_any_length_and_its_inverse(device, n, dtype):
         forward, inverse = both(x)
         assert_accurate(forward, scipy.fft.fft(joined(x)))
         assert_accurate(inverse, scipy.fft.ifft(joined(x)))
+
+
+@long
+def test_drawn_transforms(device, pytestconfig):
+    for seed in seeds(pytestconfig, device, "fft", 1)[: 8 if device == "cpu" else 2]:
+        dice = random.Random(seed)
+        name = dice.choice(["fft", "ifft", "rfft", "irfft"])
+        shape, axis = [dice.randint(1, 12), dice.randint(1, 12)], dice.randint(0, 2)
+        shape.insert(axis, dice.randint(2, 400))
+        length = dice.choice([None, dice.randint(1, 400)])
+        norm = dice.choice(["backward", "ortho", "forward"])
+        x = signal(*shape, dtype="f32" if device in WITHOUT_F64 else dice.choice(["f32", "f64"]))
+        x = x[0] if name == "rfft" else x
+        ours = partial(getattr(fft, name), axes="abc"[axis], length=length, norm=norm)
+        expected = getattr(scipy.fft, name)(joined(x), length, axis, norm)
+        assert_accurate(cg.jit(ours, device=device, x="a b c")(x), expected)
 
 
 @long

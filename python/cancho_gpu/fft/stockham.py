@@ -17,6 +17,7 @@ Pair = tuple[Array, Array]  # the real and the imaginary part
 
 _KERNELS = Path(__file__).parent / "passes.chx"
 _RADIX = 32  # the largest that is chosen
+_LEAST_SPLIT = 16  # radix that is split into four sums
 _LARGEST_PRIME = 127  # that is a radix
 _NARROWEST = 8  # run of adjacent elements that is worth a vector
 
@@ -69,23 +70,26 @@ def _pass(x: Pair, radix: int, count: int, inner: int, scale: float) -> Pair:
     def twiddles(transforms: Any) -> Any:
         return roots(np.outer(transforms, np.arange(radix)), radix * count)
 
-    dft = roots(np.outer(*[np.arange(radix)] * 2), radix) * scale
-    matrix = np.block([[dft.real, -dft.imag], [dft.imag, dft.real]]).astype(dtype)
+    sums = 4 if radix % 4 == 0 and radix >= _LEAST_SPLIT else 1
+    terms = radix // sums
+    inputs = np.arange(radix).reshape(terms, sums).T
+    dft = roots(np.arange(terms)[:, None] * inputs[:, None], radix) * scale
+    matrices = np.block([[dft.real, -dft.imag], [dft.imag, dft.real]]).astype(dtype)
     plan = PlanWriter(_KERNELS, "fft_pass")
-    plan.read(dft=hlo.constant(matrix.T if inner == 1 else matrix, "a b"))
+    plan.read(dft=hlo.constant(matrices.swapaxes(1, 2) if inner == 1 else matrices, "a b c"))
     if inner == 1:
         width, last = _strip(count, 96), {}
         coarse, fine = twiddles(np.arange(0, count, width)), twiddles(np.arange(width))
         plan.read(coarse=table(coarse, 1), fine=table(fine, 0))
-        plan.launch("first_pass", "dft, coarse, fine, x_re, x_im -> y_re, y_im", W=width)
+        plan.launch("first_pass", "dft, coarse, fine, x_re, x_im -> y_re, y_im", W=width, Q=terms)
     else:
         width, last = _strip(inner, 128), {"inner": inner}
         strips = {"W": width, "SHORT": -inner % width, "strips": -(-inner // width)}
         plan.read(twiddles=table(twiddles(np.arange(count)), 1))
         tensors = "dft, twiddles, x_re, x_im -> y_re, y_im"
-        plan.launch("later_pass", tensors, **strips, LAST=count == 1)
+        plan.launch("later_pass", tensors, **strips, Q=terms, LAST=count == 1)
     for name, part in zip(("re", "im"), x, strict=True):
-        shaped = hlo.reshape(part, part.axes[1:], radix=radix, count=count, **last)
+        shaped = hlo.reshape(part, part.axes[1:], term=terms, sum=sums, count=count, **last)
         plan.read(**{f"x_{name}": shaped})
         plan.write(f"y_{name}", part._node.dtype, batch=batch, count=count, radix=radix, **last)
     re, im = plan.run()
