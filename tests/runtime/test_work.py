@@ -84,3 +84,16 @@ def test_a_trace_has_each_launch_in_order_and_changes_nothing():
     y.buffer.read(0, values := np.empty(1000, np.float32))
     assert (values == 4).all() and (seen == intervals).all()
     refused("usage", plan.trace, [1000], np.zeros((3, 1, 2), np.int64))
+
+
+def test_a_loop_of_billions_of_turns_is_counted_from_a_sample():
+    text = """algo pairs dyn n in x: f32[n] out y: f32[n] {
+      grid i over n
+      let sum = zeros f32[1]
+      store for j in 0 .. i with sum { yield sum + load x[j ; 1] } -> y[i]
+    }"""
+    function, n = specialize(text)._function(TARGETS["cpu"]), 100_000
+    work = count(function, {function.dyn[0]: n}, {})
+    assert work.is_estimate
+    assert work.bytes == 2 * 4 * n
+    assert abs(work.operations[F32] / (n * (n - 1) / 2) - 1) < 1e-3

@@ -28,6 +28,8 @@ _APPLY: dict[str, Callable[[HostArray, HostArray], HostArray]] = {
     "max": np.maximum,
 }
 _FREE = ("cast", "bitcast", "wrap")
+_MOST_VISITS = 1 << 22  # of a block, that are counted one by one
+_SAMPLE = 1 << 16  # how many then stand for them all
 
 
 @dataclass
@@ -82,6 +84,7 @@ def count(
     Only rows that reach memory count. A window's bytes count once, however often it is read, and
     once more if it is written. A multiply-add is two operations. No tile is computed, so a `while`
     counts to its bound, a test of a tile counts as true, and indexed rows count as distinct.
+    A block that runs millions of times is counted from a sample, whose windows count as distinct.
     """
     visits = _Visits(1, {var: np.array([size], np.int64) for var, size in sizes.items()})
     counter = _Counter(function, contents)
@@ -111,6 +114,7 @@ class _Visits(NamedTuple):
 
     length: int
     indices: dict[Var, HostArray]
+    weight: int = 1  # how many times each stands for
 
     def value(self, x: Index) -> HostArray:
         return x.fold(
@@ -126,9 +130,16 @@ class _Visits(NamedTuple):
     def over(self, var: Var) -> _Visits:
         low = self.value(var.low)
         trips = np.maximum(self.value(var.high) + 1 - low, 0)
-        steps = np.arange(trips.sum()) + np.repeat(low + trips - trips.cumsum(), trips)
-        outer = {known: np.repeat(values, trips) for known, values in self.indices.items()}
-        return _Visits(len(steps), {**outer, var: steps})
+        total, ends = int(trips.sum()), trips.cumsum()
+        is_sampled = total > _MOST_VISITS or self.weight > 1
+        stride = (
+            total // _SAMPLE | 1 if is_sampled else 1
+        )  # odd, since loops' lengths are mostly even
+        kept = np.arange(0, total, stride)
+        parents = np.searchsorted(ends, kept, "right")
+        outer = {known: values[parents] for known, values in self.indices.items()}
+        steps = kept + (low + trips - ends)[parents]
+        return _Visits(len(steps), {**outer, var: steps}, self.weight * stride)
 
 
 _live_rows = functools.lru_cache(64)(live_rows)
@@ -146,6 +157,7 @@ class _Counter:
         self._loads: dict[ir.Tile, ir.Window] = {}
 
     def block(self, block: ir.Block, visits: _Visits) -> None:
+        self.is_estimate |= visits.weight > 1
         for op in block.ops:
             match op:
                 case ir.Loop():
@@ -153,11 +165,11 @@ class _Counter:
                 case ir.Pick():
                     self._pick(op, visits)
                 case ir.Store():
-                    self.boxes[op.window.tensor, "written"].append(self._boxes(op.window, visits))
+                    self._touch_boxes(op.window, "written", visits)
                 case ir.CombiningStore():
                     self._touch(op.window, "read", visits)
                     self._touch(op.window, "written", visits)
-                    self.operations[F32] += visits.length * op.operands[0].size
+                    self.operations[F32] += visits.length * visits.weight * op.operands[0].size
                 case ir.TilePick():
                     self._guess(op.var, visits)
                 case ir.Compute() if op.result not in self._rows:
@@ -166,19 +178,18 @@ class _Counter:
                     self._touch(op.window, "read", visits)
                 case ir.Load():
                     self._loads[op.result] = op.window
-                    boxes = self._boxes(op.window, visits, op.result)
-                    self.boxes[op.window.tensor, "read"].append(boxes)
+                    self._touch_boxes(op.window, "read", visits, op.result)
                 case ir.MatMul():
                     self._product(op, visits)
                 case ir.Reduce() | ir.Scan() | ir.Sort() | ir.Dequant() | ir.Map():
                     if not (isinstance(op, ir.Map) and op.function in _FREE):
                         tile = op.operands[0] if isinstance(op, ir.Reduce) else op.result
-                        row = math.prod(tile.shape[1:])
+                        row = math.prod(tile.shape[1:]) * visits.weight
                         self.operations[F32] += int(self._live(op.result, visits).sum()) * row
 
     def _touch(self, window: ir.Window, access: str, visits: _Visits) -> None:
         if window.indexed_axis is None and window.steps is None:
-            self.boxes[window.tensor, access].append(self._boxes(window, visits))
+            self._touch_boxes(window, access, visits)
             return
         distinct = visits.length
         if window.indexed_axis is None:
@@ -186,7 +197,18 @@ class _Counter:
             distinct = len(np.unique(starts, axis=0))
         else:
             self.is_estimate = True
-        self.scattered[window.tensor, access] += distinct * math.prod(window.extents)
+        self.scattered[window.tensor, access] += (
+            distinct * visits.weight * math.prod(window.extents)
+        )
+
+    def _touch_boxes(
+        self, window: ir.Window, access: str, visits: _Visits, tile: ir.Tile | None = None
+    ) -> None:
+        boxes = self._boxes(window, visits, tile)
+        if visits.weight == 1:
+            self.boxes[window.tensor, access].append(boxes)
+        else:
+            self.scattered[window.tensor, access] += int(_volumes(boxes).sum()) * visits.weight
 
     def _guess(self, var: Var, visits: _Visits) -> None:
         """Gives values to a pick from a tile: true for a test, and else its range in turn."""
@@ -207,7 +229,7 @@ class _Counter:
         read = convert(self._contents[pick.window.tensor][at], I64)
         low, high = visits.value(pick.var.low), visits.value(pick.var.high)
         visits.indices[pick.var] = np.minimum(np.maximum(read, low), high)
-        self.boxes[pick.window.tensor, "read"].append(self._boxes(pick.window, visits))
+        self._touch_boxes(pick.window, "read", visits)
 
     def _boxes(self, window: ir.Window, visits: _Visits, tile: ir.Tile | None = None) -> HostArray:
         """Each visit's starts and stops of what in a window is in bounds, and live in `tile`."""
@@ -228,4 +250,5 @@ class _Counter:
             kind = window.tensor.dtype if op.transpose_b else F32
             if not (kind.is_float or isinstance(kind, PackedType)):
                 kind = F32  # no peak is measured for a product of integers
-        self.operations[kind] += 2 * int((self._live(op.result, visits) * elements).sum())
+        products = int((self._live(op.result, visits) * elements).sum())
+        self.operations[kind] += 2 * products * visits.weight
