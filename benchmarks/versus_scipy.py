@@ -69,7 +69,9 @@ def spatial_cases(dtype: type, threads: int) -> Iterator[Case]:
     yield (
         "radius search, 100,000 points",
         ours(cg.spatial.within_radius, radius, 64),
-        lambda: cKDTree(points).query_ball_point(queries, radius, workers=threads),
+        lambda: cKDTree(points).query_ball_point(
+            queries, radius, workers=threads, return_sorted=False
+        ),
     )
     yield (
         "8 nearest, 100,000 points",

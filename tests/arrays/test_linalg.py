@@ -1,5 +1,7 @@
 """`cg.linalg` against NumPy and SciPy. Each batch holds matrices of many kinds."""
 
+import random
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -12,19 +14,31 @@ from cancho_gpu import linalg
 long = pytest.mark.long
 
 
+def drawn(seed, like):
+    """A seeded size, or a pair like `like`, for the small kernels or for the blocked ones."""
+    dice = random.Random(seed)
+    most = dice.choice([16, 50])
+    rows, columns = dice.randint(most // 4, most), dice.randint(2, most)
+    return (rows, columns) if isinstance(like, tuple) else rows
+
+
 def cases(quick, *others, emulated):
-    """Parametrises a test by device, type and shape. Only `quick` is run by default."""
-    on_cpu = [("cpu", "f64" if n % 2 == 0 else "f32", shape) for n, shape in enumerate(others)]
-    on_gpus = [
-        (device, "f32" if device in WITHOUT_F64 or n % 2 else "f64", shape)
-        for device in GPUS
-        for n, shape in enumerate(emulated)
-    ]
-    every = [pytest.param(*case, marks=long) for case in on_cpu + on_gpus]
-    every += [("cpu", "f32", shape) for shape in quick]
-    return pytest.mark.parametrize(
-        ("device", "dtype", "shape"), every, indirect=["device"], ids=str
-    )
+    """Parametrises a test by device, type and shape. Only `quick` is run by default.
+
+    Each device also gets a shape that is drawn for it.
+    """
+
+    def parametrized(test):
+        every = [("cpu", "f32", shape) for shape in quick]
+        for device in ("cpu", *GPUS):
+            shapes = others if device == "cpu" else emulated
+            for n, shape in enumerate([*shapes, drawn(f"{test.__name__} {device}", others[0])]):
+                dtype = "f32" if device in WITHOUT_F64 or n % 2 else "f64"
+                every.append(pytest.param(device, dtype, shape, marks=long))
+        names = ("device", "dtype", "shape")
+        return pytest.mark.parametrize(names, every, indirect=["device"], ids=str)(test)
+
+    return parametrized
 
 
 def run(function, device, a, *b):
@@ -144,7 +158,7 @@ def test_solve_triangular(device, dtype, shape, lower, unit):
     assert_small(x[:2] - expected, a[:2], largest(expected))
 
 
-@cases([], 4, 13, 50, emulated=[])
+@cases([], 4, 13, 50, emulated=[4])
 def test_inverse_and_determinant(device, dtype, shape):
     a = normal(6, shape, shape, dtype=dtype)
     a[0, 1] = 0

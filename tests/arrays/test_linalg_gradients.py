@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.arrays import assert_close, normal
+from support.backends import WITHOUT_F64
 
 import cancho_gpu as cg
 from cancho_gpu import fft, hlo, linalg, ops
@@ -52,6 +53,7 @@ FUNCTIONS = {
         lambda a: (linalg.det(a), linalg.slogdet(a)[1]),
         lambda t, a: (t.linalg.det(a), t.linalg.slogdet(a)[1]),
     ),
+    "inv": (linalg.inv, lambda t, a: t.linalg.inv(a)),
     "eigh": (
         lambda a: [*squares(linalg.eigh(a)), linalg.eigvalsh(a)],
         lambda t, a: [*squares(t.linalg.eigh(a)), t.linalg.eigvalsh(a)],
@@ -85,23 +87,26 @@ def their_loss(name, torch):
 
 def matrices(name, m, n):
     a = normal(2, m, n, dtype="f64") / np.sqrt(n)
-    return a @ a.mT + np.eye(n) if name in ("cholesky", "eigh", "triangular") else a
+    return a @ a.mT + np.eye(n) if name in ("cholesky", "eigh", "triangular", "inv") else a
 
 
 @pytest.mark.parametrize(
     ("name", "m", "n"),
     [
-        *((name, 4, 4) for name in ("cholesky", "triangular", "det", "eigh", "fft")),
+        *((name, 4, 4) for name in ("cholesky", "triangular", "det", "inv", "eigh", "fft")),
         *((name, *shape) for name in ("lu", "qr") for shape in ((5, 3), (3, 5))),
         ("svd", 3, 5),
+        ("svd", 5, 3),
         ("solve", 18, 18),
         ("real", 1, 130),
     ],
 )
-def test_gradients(torch, name, m, n):
+def test_gradients(torch, device, name, m, n):
     a = matrices(name, m, n)
     expected = torch.func.grad(their_loss(name, torch))(torch.from_numpy(a))
-    assert_close(cg.jit(cg.grad(our_loss(name)), a="batch i j")(a), expected, 1e-10)
+    a, tolerance = (a.astype(np.float32), 1e-4) if device in WITHOUT_F64 else (a, 1e-10)
+    gradient = cg.jit(cg.grad(our_loss(name)), device=device, a="batch i j")
+    assert_close(gradient(a), expected, tolerance)
 
 
 @pytest.mark.parametrize("name", ["solve", "cholesky"])

@@ -90,15 +90,15 @@ def test_a_row_may_be_empty_but_not_shorter_than_k():
 
 
 @pytest.mark.long
-def test_gradients_follow_the_elements(pytestconfig):
+def test_gradients_follow_the_elements(device, pytestconfig):
     def case(draw):
         draw.length("b", 200, 300)
-        draw.array("a b", "f64")
+        draw.array("a b", "f64" if device == "cpu" else "f32")
         return (
             lambda x: hlo.sort(x, "b") * ops.sum(ops.top_k(x, "b", 4)[0], "b"),
             lambda x: x.sort()[0] * x.topk(4)[0].sum(1, keepdim=True),
             "a b",
         )
 
-    for seed in seeds(pytestconfig, "cpu", "sorted gradients", 1)[:3]:
-        hold_derivatives(case, "cpu", seed)
+    for seed in seeds(pytestconfig, device, "sorted gradients", 1)[: 3 if device == "cpu" else 1]:
+        hold_derivatives(case, device, seed)
