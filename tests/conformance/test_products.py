@@ -292,3 +292,17 @@ def test_a_loop_of_products_with_picked_matrices(device, monkeypatch, tmp_path):
     x, u, v = normal(7, 5), normal(4, 5, 48, seed=1).astype(np.float16), normal(4, 48, 16, seed=2)
     ids = np.array([[3, 0], [1, 1], [0, 2]], np.int32)
     assert_close(run(x, u, v, ids), sum(f64(x) @ f64(u[p]) @ f64(v[q]) for p, q in ids))
+
+
+@pytest.mark.not_on("emu-metal", "metal", "webgpu")
+def test_a_kernel_of_only_f64_multiplies_and_chooses(backend):
+    """On x86 such a kernel has half as many lanes."""
+    run = backend("""algo wide in a: f64[15, 37] in b: f64[37, 21] out y: f64[15, 21] out z: f64[15] {
+      let p = matmul(load a, load b)
+      store rowsum(where(&p > 0, &p, 0)) -> z
+      store p -> y
+    }""")
+    a, b = normal(15, 37, dtype="f64"), normal(37, 21, dtype="f64")
+    y, z = run(a, b)
+    assert_close(y, a @ b, 1e-14)
+    assert_close(z, np.maximum(a @ b, 0).sum(1), 1e-14)
