@@ -245,7 +245,8 @@ PRODUCT = "return hidden_left(a) * hidden_right(b);"
 @pytest.mark.long
 def test_the_first_use_warns_of_flushed_subnormals_also_when_that_is_remembered(empty_cache):
     require_device("webgpu")
-    flushed = "let p = a * b; return select(p, p * bitcast<f32>(hidden_zero), abs(p) < 1.17e-38f);"
+    flushed = """let p = bitcast<u32>(hidden_left(a) * hidden_right(b));
+        return bitcast<f32>(select(p, p & 0x80000000u, (p & 0x7F800000u) == 0u));"""
     for wrong in (flushed, PRODUCT):
         with pytest.warns(UserWarning, match="webgpu flushes subnormal numbers to zero, so"):
             assert FaultyDriver(PRODUCT, wrong).double() == [2, 4]

@@ -15,6 +15,7 @@ import numpy as np
 from cancho_gpu import _native
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.emit import Emitted
+from cancho_gpu.ir.tile import TensorParam
 from cancho_gpu.lower.wgsl.codebooks import codebook_words
 from cancho_gpu.runtime.bundles.folder import MODULE_MAGIC, drafted
 from cancho_gpu.runtime.bundles.web.back_ends import Json, WebBackEnd
@@ -24,6 +25,7 @@ from cancho_gpu.runtime.devices.formulas import signature
 from cancho_gpu.runtime.plans import (
     CodeKey,
     PlanSpec,
+    Temporary,
     compile_each,
 )
 
@@ -50,9 +52,9 @@ class WebModule:
         names = [tensor.name for tensor in spec.tensors]
         if twice := next((each for each in names if names.count(each) > 1), None):
             raise Refusal("usage", f"two tensors of `{name}` would both be called `{twice}`")
+        arrays: list[TensorParam | Temporary] = [*spec.tensors, *spec.temporaries]
         self.device.require_room(
-            (t.name, t.dtype, tuple(max(0, dim.interval[0]) for dim in t.shape))
-            for t in (*spec.tensors, *spec.temporaries)
+            (t.name, t.dtype, tuple(max(0, dim.interval[0]) for dim in t.shape)) for t in arrays
         )
         self._specs[name] = spec
         entry = PlanEntry(
