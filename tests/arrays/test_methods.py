@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
-import torch
 
 import cancho_gpu as cg
-from cancho_gpu.ops.elementary import FUNCTIONS
 from cancho_gpu.ops.numpy_functions import _UFUNCS
 
 X = np.random.default_rng(0).uniform(0.1, 9, (3, 5)).astype(np.float32)
@@ -62,46 +60,13 @@ def test_functions_that_are_no_ufuncs():
             *(np.where(x > 4, x, 0), np.zeros_like(x), np.ones_like(x), np.full_like(x, 3)),
             *(np.concatenate([x, x * 2], 1), np.concatenate((x, x), None), np.sort(x, 0)),
             *(np.flip(x), np.flip(x, 1), np.diff(x), np.tril(x), np.triu(x, 1), np.ravel(x.T)),
-            *(x.flatten(), x.copy(), np.copy(x), np.std(x, ddof=1), np.clip(x, 2, 3)),
+            *(x.flatten(), x.copy(), np.copy(x), np.sinc(x), np.std(x, ddof=1), np.clip(x, 2, 3)),
         )
 
     assert_as_numpy(function, X)
     for wrong in (lambda x: np.where(x > 0), lambda x: np.diff(x, 2), np.unique):
         with pytest.raises(cg.Refusal):
             cg.jit(wrong, x="row column").record(X)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_elementary_functions_over_their_whole_range(dtype):
-    info = np.finfo(dtype)
-    sizes = [0, 1, 1 - info.epsneg, 1 + info.eps, np.log(info.max) + 0.5, info.max, np.inf, np.nan]
-    sizes += [*np.geomspace(info.tiny * 100, info.max / 2, 200), *np.linspace(0, 25, 251)]
-    a = np.array([*sizes, *np.negative(sizes)], dtype)
-    ufuncs = [getattr(np, name) for name in (*FUNCTIONS, "fmax", "fmin")]
-
-    def function(a, b):
-        return [ufunc(*(a, b)[: ufunc.nin]) for ufunc in ufuncs]
-
-    for b in (a, np.roll(a, 1), np.random.default_rng(0).permutation(a)):
-        with np.errstate(all="ignore"):
-            exact = [y.astype(dtype) for y in function(f64(a), f64(b))]
-        found = cg.jit(function, a="n", b="n")(a, b)
-        for ufunc, ours, theirs in zip(ufuncs, found, exact, strict=True):
-            least = info.eps if ufunc is np.logaddexp else 0  # which cancels, near 0
-            np.testing.assert_allclose(ours, theirs, 4 * info.eps, least, err_msg=ufunc.__name__)
-
-
-@pytest.mark.long
-def test_elementary_functions_have_gradients():
-    x = torch.tensor([-0.7, 0, 1e-9, 0.25, 0.5, 1.5, 30, 1e12], dtype=torch.float64)
-    for name in FUNCTIONS:
-        ours, theirs = getattr(np, name), getattr(torch, name)
-        more = (0.5,) * (ours.nin - 1)
-        y = theirs(held := x.clone().requires_grad_(), *map(x.new_tensor, more))
-        gradient = cg.jit(cg.grad(lambda x: ours(x, *more).sum()), x="n")(x)  # noqa: B023
-        expected = torch.autograd.grad(y.sum(), held)[0]
-        torch.testing.assert_close(gradient[y.isfinite()], expected[y.isfinite()], msg=name)
 
 
 @pytest.mark.long
@@ -112,10 +77,11 @@ def test_every_ufunc():
             y = x.astype(np.int32) if is_bitwise or ufunc is np.invert else x
             return ufunc(*(y, y[::-1])[: ufunc.nin])
 
-        names = [name for name in _UFUNCS if name not in ("matmul", "divmod", *FUNCTIONS)]
+        names = [name for name in _UFUNCS if name not in ("matmul", "divmod")]
         return [applied(getattr(np, name)) for name in names]
 
-    assert_as_numpy(function, X[0], "n")
+    with np.errstate(invalid="ignore"):
+        assert_as_numpy(function, np.append(X[0], X[1] / 10), "n")
 
 
 @pytest.mark.long

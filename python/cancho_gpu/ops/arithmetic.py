@@ -50,9 +50,11 @@ def log2(x: Array) -> Array:
 
 @operator
 @in_wide_floats
+@elementwise_derivative(lambda g, y, x: g / x / math.log(10))
 def log10(x: Array) -> Array:
-    """The logarithm to base 10"""
-    return hlo.log(x) / math.log(10)
+    """The logarithm to base 10, exact at the powers of ten"""
+    whole = hlo.round_nearest_even(result := hlo.log(x) / math.log(10))
+    return hlo.select(10**whole == x, whole, result)
 
 
 @operator

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,16 +12,11 @@ import numpy as np
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import (
     Array,
-    Operand,
     as_array,
-    broadcast_together,
-    is_number,
-    with_common_dtype,
 )
 from cancho_gpu.arrays.operations import elementwise
 from cancho_gpu.diagnostics import Refusal
-from cancho_gpu.ops import elementary, methods
-from cancho_gpu.ops.precision import widened
+from cancho_gpu.ops import methods
 
 
 def _compared(direction: str) -> Callable[..., Array]:
@@ -31,29 +27,20 @@ def _logical(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *operands: function(*(hlo.convert(x, "bool") for x in operands))
 
 
-def _in_wide_floats(function: Callable[..., Array]) -> Callable[..., Array]:
-    def rounded_once(*operands: Operand) -> Array:
-        dtype = with_common_dtype(*operands)[0]._node.dtype
-        wide = with_common_dtype(*(x if is_number(x) else widened(x) for x in operands))
-        return hlo.convert(function(*broadcast_together(*wide)), dtype)
-
-    return rounded_once
-
-
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: getattr(hlo, name) for name in "add subtract multiply divide power".split()},
     **{name: getattr(hlo, name) for name in "maximum minimum sign floor ceil".split()},
     **{name: getattr(hlo, name) for name in "sqrt cbrt log tan tanh".split()},
     "absolute": hlo.abs, "negative": hlo.negate, "positive": as_array, "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x, "rint": hlo.round_nearest_even,
-    "trunc": lambda x: hlo.select(x < 0, hlo.ceil(x), hlo.floor(x)),
-    "exp": hlo.exponential, "expm1": hlo.exponential_minus_one, "exp2": lambda x: 2**x,
+    "exp": hlo.exponential, "expm1": hlo.exponential_minus_one,
     "log1p": hlo.log_plus_one, "sin": hlo.sine, "cos": hlo.cosine, "arctan2": hlo.atan2,
-    "arctan": lambda x: hlo.atan2(x, 1),
-    "log2": lambda x: elementwise.map_op("log2", x),
-    **{name: _in_wide_floats(function) for name, function in elementary.FUNCTIONS.items()},
-    "radians": np.deg2rad, "degrees": np.rad2deg,
-    "fabs": hlo.abs, "signbit": elementwise.is_negative,
+    **{name: getattr(ops, name) for name in "sinh cosh exp2 log2 log10 logaddexp".split()},
+    **{name: getattr(ops, name) for name in "hypot copysign signbit trunc gcd".split()},
+    **{f"arc{name}": getattr(ops, f"a{name}") for name in "sin cos tan sinh cosh tanh".split()},
+    **dict.fromkeys(("radians", "deg2rad"), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(("degrees", "rad2deg"), lambda x: x * (180 / math.pi)),
+    "fabs": hlo.abs,
     "fmax": lambda a, b: hlo.select(ops.isnan(a) | hlo.compare(a, b, "LT"), b, a),
     "fmin": lambda a, b: hlo.select(ops.isnan(a) | hlo.compare(a, b, "GT"), b, a),
     "floor_divide": elementwise.floor_divide, "remainder": elementwise.modulo,
@@ -84,6 +71,10 @@ def _concatenate(arrays: Sequence[Array], axis: Any = 0) -> Array:
     return hlo.concatenate([x for x, _ in parts], parts[0][1])
 
 
+def _triangle(part: Callable[..., Array], x: Array, diagonal: int) -> Array:
+    return part(x, *methods.axis_names(x, (-2, -1)), diagonal)
+
+
 _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.where: lambda condition, x, y: ops.where(hlo.convert(condition, "bool"), x, y),
     np.zeros_like: ops.zeros_like,
@@ -93,8 +84,9 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.sort: lambda a, axis=-1: hlo.sort(*methods.along(a, axis)),
     np.flip: lambda m, axis=None: hlo.reverse(m, methods.axis_names(m, axis)),
     np.diff: lambda a, *, axis=-1: ops.diff(*methods.along(a, axis)),
-    np.tril: lambda m, k=0: ops.tril(m, *methods.axis_names(m, (-2, -1)), diagonal=k),
-    np.triu: lambda m, k=0: ops.triu(m, *methods.axis_names(m, (-2, -1)), diagonal=k),
+    np.tril: lambda m, k=0: _triangle(ops.tril, m, k),
+    np.triu: lambda m, k=0: _triangle(ops.triu, m, k),
+    np.sinc: ops.sinc,
     np.ravel: methods.ravel,
     np.copy: methods.copy,
 }

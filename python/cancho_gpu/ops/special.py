@@ -34,7 +34,9 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 @functools.cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """The polynomial that meets `function` at Chebyshev's points, over its range mapped to ±1."""
-    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    interpolate, exact = np.polynomial.Chebyshev.interpolate, np.vectorize(function)
+    series = interpolate(exact, degree, [low, high])
+    series += interpolate(lambda x: exact(x) - series(x), degree, [low, high])  # its rounding error
     return [float(each) for each in np.polynomial.chebyshev.cheb2poly(series.coef)]
 
 

@@ -10,6 +10,7 @@ from cancho_gpu.arrays.derivatives import elementwise_derivative
 from cancho_gpu.arrays.jit import operator
 from cancho_gpu.arrays.operations.elementwise import in_wide_floats
 from cancho_gpu.ops.arithmetic import copysign
+from cancho_gpu.ops.precision import scale_for_squares
 
 _LARGE = 1e9  # beyond it, x² ± 1 is x² even in f64
 
@@ -108,10 +109,10 @@ def sinc(x: Array) -> Array:
 
 @operator
 @in_wide_floats
-@elementwise_derivative(lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y)
+@elementwise_derivative(lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y))
 def hypot(a: Operand, b: Operand) -> Array:
     """√(a² + b²), without overflow on the way"""
-    high, low = hlo.maximum(abs(a), abs(b)), hlo.minimum(abs(a), abs(b))
-    ratio = hlo.select(high == 0, 0, low / high)
+    scale = scale_for_squares(hlo.maximum(abs(a), abs(b)))
+    length = hlo.sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
     is_infinite = (abs(a) == math.inf) | (abs(b) == math.inf)
-    return hlo.select(is_infinite, math.inf, high * hlo.sqrt(1 + ratio * ratio))
+    return hlo.select(is_infinite, math.inf, length)

@@ -24,7 +24,7 @@ def call(function: Jitted, args: Sequence[Any], keywords: Any) -> Any:
     """Calls a function on tensors whose derivatives matter, or which PyTorch is tracing."""
     program, arrays, _ = function._traced(args, keywords, _traced, _spec)
     function._latest = program.recorded
-    results = _Step.apply(_Bound(function, program), *map(_as_tensor, arrays))
+    results = _AutogradStep.apply(_Bound(function, program), *map(_as_tensor, arrays))
     return trees.unflatten_tree(program.graph.results, results)
 
 
@@ -81,7 +81,7 @@ def _placed(tensors: Sequence[Any], positions: Sequence[int], count: int) -> tup
     return tuple(map(dict(zip(positions, tensors, strict=True)).get, range(count)))
 
 
-class _Step(torch.autograd.Function):
+class _AutogradStep(torch.autograd.Function):  # type: ignore[misc]
     """Runs a program. Its derivatives are such steps too, so they go to any order."""
 
     @staticmethod
@@ -102,7 +102,7 @@ class _Step(torch.autograd.Function):
         wanted = tuple(at for at, is_needed in enumerate(ctx.needs_input_grad[1:]) if is_needed)
         used, tensors = _given(cotangents), ctx.saved_tensors
         run = ctx.run.derivative(Direction(True, wanted, used))
-        found = _Step.apply(run, *tensors, *(cotangents[at] for at in used))
+        found = _AutogradStep.apply(run, *tensors, *(cotangents[at] for at in used))
         found = [x.to(tensors[at].device) for x, at in zip(found, wanted, strict=True)]
         return None, *_placed(found, wanted, len(tensors))
 
@@ -112,7 +112,7 @@ class _Step(torch.autograd.Function):
         floats = tuple(at for at, node in enumerate(outputs) if node.dtype.is_float)
         moving = _given(tangents)
         run = ctx.run.derivative(Direction(False, moving, floats))
-        found = _Step.apply(run, *ctx.saved_tensors, *(tangents[at] for at in moving))
+        found = _AutogradStep.apply(run, *ctx.saved_tensors, *(tangents[at] for at in moving))
         return _placed(found, floats, len(outputs))
 
     @staticmethod
@@ -122,10 +122,10 @@ class _Step(torch.autograd.Function):
         if not info.batch_size:
             raise Refusal("shape", "`vmap` of a `cg.jit` function needs a batch that is not empty")
         results = [
-            _Step.apply(run, *(x if dim is None else x.select(dim, n) for x, dim in pairs))
+            _AutogradStep.apply(run, *(x if dim is None else x.select(dim, n) for x, dim in pairs))
             for n in range(info.batch_size)
         ]
         return tuple(map(torch.stack, zip(*results, strict=True))), 0
 
 
-operator.register_autograd(_Step.apply)
+operator.register_autograd(_AutogradStep.apply)

@@ -27,7 +27,7 @@ def call(function: Jitted, args: tuple[Any, ...], keywords: dict[str, Any]) -> A
 
 
 def _leaves(tree: Any) -> list[Any]:
-    return torch.utils._pytree.tree_leaves(tree)
+    return list(torch.utils._pytree.tree_leaves(tree))
 
 
 def _with_tensors(tree: Any) -> Any:

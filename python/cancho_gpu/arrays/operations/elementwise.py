@@ -231,12 +231,12 @@ def _float_remainder(a: Array, b: Array) -> Array:
     return select(is_finite(a) & (abs(b) > 0), _with_sign(magnitude, a), math.nan)
 
 
-def is_negative(x: Array) -> Array:
+def _is_negative(x: Array) -> Array:
     return bitcast_convert(x, _signed(_type(x))) < 0
 
 
 def _with_sign(magnitude: Array, of: Array) -> Array:
-    return select(is_negative(of), -magnitude, magnitude)
+    return select(_is_negative(of), -magnitude, magnitude)
 
 
 def sign(x: Operand) -> Array:
@@ -297,7 +297,7 @@ def atan2(y: Array, x: Array) -> Array:
         angle = angle + (slope * c - s) / (c + slope * s)
     angle = select(slope == 1, math.pi / 4, angle)
     angle = select(abs(y) > abs(x), math.pi / 2 - angle, angle)
-    return _with_sign(select(is_negative(x), math.pi - angle, angle), y)
+    return _with_sign(select(_is_negative(x), math.pi - angle, angle), y)
 
 
 def power(a: Operand, b: Operand) -> Array:
@@ -323,7 +323,7 @@ _SIMPLE_POWERS: dict[float, Callable[[Array], Array]] = {
     -1: lambda x: 1 / x,
     -0.5: rsqrt,
     0.5: sqrt,
-    **{n: lambda x, n=n: functools.reduce(multiply, [x] * n) for n in range(1, 9)},  # type: ignore[misc]
+    **{n: lambda x, n=n: functools.reduce(multiply, [x] * n) for n in range(1, 9)},
 }
 
 
