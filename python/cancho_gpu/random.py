@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -32,16 +32,20 @@ from cancho_gpu.arrays.operations.shaping import fixed_int
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.index import Index, index
 from cancho_gpu.ir.types import F32, F64, I32, U32, U64, DType
+from cancho_gpu.ops.precision import cast_like, real, widened
 
 __all__ = [
     "bernoulli",
     "bits",
     "categorical",
+    "dirichlet",
     "dropout",
     "fold_in",
+    "gamma",
     "key",
     "normal",
     "permutation",
+    "poisson",
     "randint",
     "split",
     "uniform",
@@ -51,6 +55,9 @@ _Lengths = Mapping[str, Index]
 
 # Philox's third counter, so that no key equals a draw. Each stream is followed by its high words'.
 _DRAW, _SECOND_DRAW, _SPLIT, _FOLD = 0, 2, 4, 6
+
+_REJECTED_FROM = 10  # from this rate up, Poisson counts are drawn by rejection
+_MOST_INVERTED = 40  # below that rate, a greater count is less likely than 2^-31
 
 
 def key(seed: Operand) -> Any:
@@ -180,6 +187,97 @@ def dropout(key: Array, x: Array, rate: Operand) -> Array:
     kept = hlo.convert(1 - rate, wide)
     scaled = hlo.convert(x, wide) * hlo.select(kept > 0, 1 / kept, 0)
     return hlo.convert(hlo.select(is_kept, scaled, 0), kind)
+
+
+@operator
+def gamma(key: Array, alpha: Operand, **lengths: int | Length) -> Array:
+    """Floats of the gamma distribution with shape `alpha` and scale 1; NaN unless it is positive"""
+    draws, log_factors = _gamma_parts(key, alpha, _checked(lengths, alpha))
+    return cast_like(real(alpha), draws * hlo.exponential(log_factors))
+
+
+@operator
+def dirichlet(key: Array, alpha: Array, axis: str, **lengths: int | Length) -> Array:
+    """Shares that sum to 1 along `axis`, by the Dirichlet distribution"""
+    draws, log_factors = _gamma_parts(key, alpha, _checked(lengths, alpha))
+    return cast_like(real(alpha), ops.softmax(hlo.log(draws) + log_factors, [axis]))
+
+
+@operator
+def poisson(key: Array, rate: Operand, **lengths: int | Length) -> Array:
+    """i32 counts of the Poisson distribution; -1 unless `rate` is from 0 to 1e9"""
+    shape, rate = _checked(lengths, rate), hlo.convert(rate, F32)
+    small_key, large_key = split(key)
+    is_large = (rate >= _REJECTED_FROM) & (rate <= 1e9)
+    small = _poisson_by_inversion(small_key, rate, shape)
+    large = _poisson_by_rejection(large_key, hlo.select(is_large, rate, _REJECTED_FROM), shape)
+    return hlo.select((rate >= 0) & (rate < _REJECTED_FROM), small, hlo.select(is_large, large, -1))
+
+
+def _first_accepted(key: Array, propose: Callable[[Array], tuple[Array, Array]]) -> Array:
+    """Rejection sampling. From a key, `propose` gives candidates and whether each is accepted."""
+
+    def again(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        turn, values, is_done = state
+        candidates, is_accepted = propose(fold_in(key, turn))
+        return turn + 1, hlo.select(is_done, values, candidates), is_done | is_accepted
+
+    values, is_done = propose(key)  # only for their types and axes
+    start = as_array(0), ops.zeros_like(values), ops.zeros_like(is_done)
+    result: Array = hlo.while_loop(lambda state: ~ops.all(state[2], values.axes), again, start)[1]
+    return result
+
+
+def _gamma_parts(key: Array, alpha: Operand, shape: _Lengths) -> tuple[Array, Array]:
+    """Gamma variates by Marsaglia and Tsang's method, as draws and the logarithms of factors for
+    them. Below a shape of 1, a draw is for 1 more, and its factor may be too small for a float."""
+    alpha = widened(real(alpha))
+    kind, is_fit = alpha._node.dtype, (alpha > 0) & hlo.is_finite(alpha)
+    centre = hlo.select(is_fit, hlo.select(alpha < 1, alpha + 1, alpha), 1) - 1 / 3
+
+    def propose(key: Array) -> tuple[Array, Array]:
+        first, second = split(key)
+        x = normal(first, kind, **{axis: Length(n) for axis, n in shape.items()})
+        w = x * hlo.rsqrt(centre * 9)
+        log_odds = x * x / 2 + centre * (3 * hlo.log_plus_one(w) - w * (3 + w * (3 + w)))
+        is_accepted = (w > -1) & (hlo.log(_unit(second, shape, kind)) < log_odds)
+        return (1 + w) * (1 + w) * (1 + w) * centre, is_accepted
+
+    draw_key, factor_key = split(key)
+    log_factors = hlo.select(alpha < 1, hlo.log(1 - _unit(factor_key, shape, kind)) / alpha, 0)
+    return _first_accepted(draw_key, propose), hlo.select(is_fit, log_factors, math.nan)
+
+
+def _poisson_by_inversion(key: Array, rate: Array, shape: _Lengths) -> Array:
+    """How many of the chances of at least 1, 2, 3… a uniform draw falls within. They are summed
+    from the far end, which keeps the small ones."""
+    axis = "_".join(["count", *shape])  # a name that no other axis has
+    counts = _MOST_INVERTED - hlo.iota(F32, **{axis: _MOST_INVERTED})
+    log_factorials = np.float32([math.lgamma(n + 1) for n in range(_MOST_INVERTED, 0, -1)])
+    chances = hlo.exponential(hlo.log(rate) * counts - rate - hlo.constant(log_factorials, [axis]))
+    return ops.sum(_fine_unit(key, shape) <= ops.cumsum(chances, axis), [axis])
+
+
+def _poisson_by_rejection(key: Array, rate: Array, shape: _Lengths) -> Array:
+    """Hörmann's transformed rejection, with his constants. A count is held as its distance from
+    the rate, and its chance found by Stirling's series, so that f32 serves for great rates."""
+    b = 0.931 + 2.53 * hlo.sqrt(rate)
+    a = 0.02483 * b - 0.059
+    whole = hlo.floor(rate)
+
+    def propose(key: Array) -> tuple[Array, Array]:
+        u = _unit(key, shape, F32) - 0.5
+        margin = 0.5 - abs(u)
+        offset = hlo.floor((2 * a / margin + b) * u + (rate - whole + 0.43))
+        count, excess = offset + whole, offset - (rate - whole)
+        stirling = hlo.log(count * math.tau) / 2 + (1 - 1 / (30 * count * count)) / (12 * count)
+        log_chance = excess - count * hlo.log_plus_one(excess / rate) - stirling
+        hat = (1.1239 + 1.1328 / (b - 3.4)) / (a / (margin * margin) + b)
+        height = hlo.log((1 - _unit(key, shape, F32, _SECOND_DRAW)) * hat)
+        is_accepted = (count >= 0) & (height <= hlo.select(count == 0, -rate, log_chance))
+        return hlo.convert(offset, I32) + hlo.convert(whole, I32), is_accepted
+
+    return _first_accepted(key, propose)
 
 
 def _words(key: Operand, lengths: _Lengths, stream: int = _DRAW, data: Operand = 0) -> Array:

@@ -34,7 +34,7 @@ from cancho_gpu.ops.arithmetic import (
     xlogy,
 )
 from cancho_gpu.ops.attending import attention
-from cancho_gpu.ops.cumulative import cummax, cummin, cumprod, cumsum
+from cancho_gpu.ops.cumulative import cummax, cummin, cumprod, cumsum, logcumsumexp
 from cancho_gpu.ops.embeddings import embedding, rope
 from cancho_gpu.ops.norms import batch_norm, group_norm, layer_norm, rms_norm
 from cancho_gpu.ops.probabilities import cross_entropy, log_softmax, logsumexp, softmax
@@ -52,7 +52,20 @@ from cancho_gpu.ops.rearranging import (
     tile,
     zeros_like,
 )
-from cancho_gpu.ops.reductions import all, any, argmax, argmin, max, mean, min, prod, std, sum, var
+from cancho_gpu.ops.reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    max,
+    mean,
+    min,
+    prod,
+    std,
+    sum,
+    var,
+    vector_norm,
+)
 from cancho_gpu.ops.resizing import resize
 from cancho_gpu.ops.selecting import clip, isinf, isnan, one_hot, searchsorted, tril, triu, where
 from cancho_gpu.ops.sorting import top_k
@@ -121,6 +134,7 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logaddexp",
+    "logcumsumexp",
     "logit",
     "logsumexp",
     "matmul",
@@ -160,6 +174,7 @@ __all__ = [
     "triu",
     "trunc",
     "var",
+    "vector_norm",
     "where",
     "xlogy",
     "zeros_like",

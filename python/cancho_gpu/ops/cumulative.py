@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 from cancho_gpu import hlo
 from cancho_gpu.arrays.array import Array, as_array, view
 from cancho_gpu.arrays.custom_call import library
@@ -9,6 +12,7 @@ from cancho_gpu.arrays.derivatives import custom_vjp, differentiated_as
 from cancho_gpu.arrays.jit import operator
 from cancho_gpu.arrays.operations.indexing import call_on_rows
 from cancho_gpu.ir.index import index
+from cancho_gpu.ops.arithmetic import logaddexp
 from cancho_gpu.ops.precision import cast_like, countable, rank_keys, widened
 
 
@@ -36,19 +40,32 @@ def _running_product(x: Array, axis: str) -> Array:
     return _running("running_fold", x, axis, PRODUCTS=1)
 
 
-def _products_by_doubling(x: Array, axis: str) -> Array:
-    """The same in log₂(n) elementwise steps. Their derivatives divide by nothing, so x may be 0."""
+def _by_doubling(
+    x: Array, axis: str, combine: Callable[[Array, Array], Array], identity: float
+) -> Array:
+    """A running fold in log₂(n) elementwise steps."""
     x = widened(x)
-    one = as_array(1, x._node.dtype)
+    fill = as_array(identity, x._node.dtype)
     for step in range(max(x._lengths[axis].interval[1] - 1, 0).bit_length()):
-        x = x * view(x, x._lengths, {axis: ({axis: 1}, index(-(1 << step)))}, one)
+        x = combine(x, view(x, x._lengths, {axis: ({axis: 1}, index(-(1 << step)))}, fill))
     return x
+
+
+def _products_by_doubling(x: Array, axis: str) -> Array:
+    """Running products whose derivatives divide by nothing, so x may be 0."""
+    return _by_doubling(x, axis, hlo.multiply, 1)
 
 
 @operator
 def cumprod(x: Array, axis: str) -> Array:
     """Running products"""
     return differentiated_as(_running_product, _products_by_doubling)(countable(x), axis)
+
+
+@operator
+def logcumsumexp(x: Array, axis: str) -> Array:
+    """The logarithms of the running sums of eˣ, with no overflow"""
+    return cast_like(x, _by_doubling(x, as_array(x)._checked_axis(axis), logaddexp, -math.inf))
 
 
 def _at_greatest_so_far(x: Array, keys: Array, axis: str) -> Array:

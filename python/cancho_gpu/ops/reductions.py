@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from cancho_gpu import hlo
 from cancho_gpu.arrays.array import Array, Axes, as_array, view
 from cancho_gpu.arrays.jit import operator
@@ -72,6 +74,12 @@ def var(x: Array, axes: Axes, ddof: float = 0) -> Array:
     return in_wide_floats(x, lambda x: _variance(deviations(x, axes), axes, ddof))
 
 
+def _power(x: Array, exponent: float) -> Array:
+    """A power whose gradient at 0 is 0, as in PyTorch's norms."""
+    at_zero = 0 if exponent > 0 else math.inf
+    return hlo.select(x == 0, at_zero, hlo.select(x == 0, 1, x) ** exponent)
+
+
 @operator
 def std(x: Array, axes: Axes, ddof: float = 0) -> Array:
     """The standard deviation: the square root of `var`"""
@@ -79,10 +87,7 @@ def std(x: Array, axes: Axes, ddof: float = 0) -> Array:
     def root(x: Array) -> Array:
         centred = deviations(x, axes)
         scale = scale_for_squares(max(abs(centred), axes))
-        variance = _variance(centred * scale, axes, ddof)
-        # As in PyTorch, the gradient at 0 is 0.
-        scaled = hlo.select(variance == 0, 0, hlo.sqrt(hlo.select(variance == 0, 1, variance)))
-        return scaled / scale
+        return _power(_variance(centred * scale, axes, ddof), 0.5) / scale
 
     return in_wide_floats(_without_offset(x, axes), root)
 
@@ -99,6 +104,24 @@ def min(x: Array, axes: Axes) -> Array:
     """The minimum, or NaN if there is one"""
     result: Array = hlo.reduce(x, axes, hlo.minimum, highest(as_array(x)))
     return result
+
+
+@operator
+def vector_norm(x: Array, axes: Axes, p: float = 2) -> Array:
+    """(Σ abs(x)ᵖ)^(1/p). For an infinite `p` it is the extreme magnitude, and for 0 the count of
+    elements that are not 0"""
+
+    def norm(x: Array) -> Array:
+        if math.isinf(p):
+            return hlo.maximum(max(abs(x), axes), 0) if p > 0 else min(abs(x), axes)
+        if p in (0, 1):
+            return wide_sum(abs(x) if p else hlo.convert(x != 0, x._node.dtype), axes)
+        if p == 2:
+            scale = scale_for_squares(max(abs(x), axes))
+            return _power(wide_sum((x * scale) ** 2, axes), 0.5) / scale
+        return _power(wide_sum(_power(abs(x), p), axes), 1 / p)
+
+    return in_wide_floats(real(x), norm)
 
 
 @operator

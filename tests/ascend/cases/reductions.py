@@ -60,3 +60,36 @@ for name, function in [
 ]:
     for x in (with_nans, TIES):
         case(name, reducing(function), x=x)
+
+case(
+    "VarCorrection",
+    lambda x, dim, correction, keep_dim: x.var(dim, correction=correction, keepdim=keep_dim),
+    dim=[0, 2],
+    correction=2,
+)
+case("VarMean", reducing(torch.var_mean), x=uniform(100, 101))
+case(
+    "StdMeanCorrection",
+    lambda x, dim, correction, keep_dim: torch.std_mean(
+        x, dim, correction=correction, keepdim=keep_dim
+    ),
+    correction=0,
+)
+for p in (2.0, 1.0, 0.0, 3.0, -1.5, torch.inf, -torch.inf):
+    case(
+        "LinalgVectorNorm",
+        lambda x, p, dim, keep_dim: torch.linalg.vector_norm(x, p, dim, keep_dim),
+        p=p,
+    )
+case(
+    "ForeachNorm", lambda x, p: torch.stack(torch._foreach_norm(x, p)), x=[(3, 4), (5,), ()], p=3.0
+)
+case("Renorm", torch.renorm, p=2.0, dim=1, max_norm=4.0)
+case(
+    "Bincount",
+    lambda x, classes: torch.bincount(x, minlength=classes),
+    x=integers(0, 7, (40,)),
+    classes=9,
+)
+for x, low, high in ((with_nans, -1.0, 1.5), (SHAPE, 0.0, 0.0), (torch.ones(4).double(), 0.0, 0.0)):
+    case("Histc", torch.histc, x=x, bins=5, low=low, high=high)
