@@ -44,6 +44,18 @@ def statistics(draw):
 
 
 @case
+def norms_and_running_logarithms(draw):
+    draw.length("b", 1, 100)
+    x = draw.array("a b", dtype := draw.dtype(FLOATS))
+    p = draw.dice.choice([2, 2, 1, 0, 3, -1, torch.inf, -torch.inf])
+    return (
+        lambda x: (ops.vector_norm(x, "b", p), ops.logcumsumexp(x, "b")),
+        (torch.linalg.vector_norm(x, p, 1), "a", dtype),
+        (x.logcumsumexp(1), "a b", dtype),
+    )
+
+
+@case
 def products(draw):
     draw.length("b", most=600)
     dtype = draw.dtype((*FLOATS, *SIGNED))

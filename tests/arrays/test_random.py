@@ -107,6 +107,33 @@ def test_discrete_distributions(stats):
 
 
 @pytest.mark.long
+def test_gamma_and_dirichlet(stats):
+    alphas = f32([0.2, 1, 3.5, 1e5])
+
+    @cg.jit(alpha="a")
+    def draws(key, alpha):
+        return random.gamma(key, alpha, n=N), random.dirichlet(key, alpha, "a", n=N)
+
+    for draw, alpha in zip(draws(KEY, alphas)[0].T, alphas, strict=True):
+        assert stats.kstest(draw, "gamma", (float(alpha),)).pvalue > UNLIKELY
+    for share, alpha in zip(draws(KEY, f32([0.5, 1, 2, 4]))[1].T, (0.5, 1, 2, 4), strict=True):
+        assert stats.kstest(share, "beta", (alpha, 7.5 - alpha)).pvalue > UNLIKELY
+    np.testing.assert_allclose(draws(KEY, f32([1e-4] * 4))[1].sum(1), 1, 1e-6)
+    assert np.isnan(draws(KEY, f32([0, -1, np.nan, np.inf]))[0]).all()
+
+
+@pytest.mark.long
+def test_poisson(stats):
+    draw = cg.jit(lambda key, rate: random.poisson(key, rate, n=N))
+    for rate in (0.01, 3, 9.75, 10, 77.5, 1e5, 1e9):
+        counts, ideal = draw(KEY, np.float32(rate)), stats.poisson(rate)
+        places = ideal.cdf(counts) - ideal.pmf(counts) * np.random.default_rng(0).random(N)
+        assert stats.kstest(places, "uniform").pvalue > UNLIKELY, rate
+    for rate, count in ((0, 0), (-1, -1), (np.nan, -1), (np.inf, -1)):
+        assert (draw(KEY, np.float32(rate)) == count).all()
+
+
+@pytest.mark.long
 def test_every_order_is_as_likely(stats):
     @cg.jit(x="a b")
     def shuffles(key, x):
