@@ -253,9 +253,11 @@ def _poisson_by_inversion(key: Array, rate: Array, shape: _Lengths) -> Array:
     from the far end, which keeps the small ones."""
     axis = "_".join(["count", *shape])  # a name that no other axis has
     counts = _MOST_INVERTED - hlo.iota(F32, **{axis: _MOST_INVERTED})
+    rate = hlo.broadcast_in_dim(rate, **{axis: _MOST_INVERTED})
     log_factorials = np.float32([math.lgamma(n + 1) for n in range(_MOST_INVERTED, 0, -1)])
     chances = hlo.exponential(hlo.log(rate) * counts - rate - hlo.constant(log_factorials, [axis]))
-    return ops.sum(_fine_unit(key, shape) <= ops.cumsum(chances, axis), [axis])
+    draws = hlo.broadcast_in_dim(_fine_unit(key, shape), **{axis: _MOST_INVERTED})
+    return ops.sum(draws <= ops.cumsum(chances, axis), [axis])
 
 
 def _poisson_by_rejection(key: Array, rate: Array, shape: _Lengths) -> Array:
