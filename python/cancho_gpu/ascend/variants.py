@@ -15,6 +15,7 @@ from cancho_gpu import hlo
 from cancho_gpu.arrays.array import Array, as_array
 from cancho_gpu.arrays.autodiff.transforms import vjp
 from cancho_gpu.ascend import kinds
+from cancho_gpu.ascend.failures import require
 from cancho_gpu.ascend.kinds import OutputSpec, ParameterRole, kind_of
 from cancho_gpu.ascend.positional import filled, fitted, shape_of
 from cancho_gpu.ascend.table import (
@@ -172,6 +173,9 @@ def backward(names: str, base: Base, order: str, **changes: Any) -> AclOperator:
             if name.startswith("grad_") and value is not None
         }
         arriving = {name: g for name, g in gradients.items() if name in entry.written}
+        for name in gradients:
+            is_null = name in values and values[name] is None
+            require(not is_null, f"`{name}` is null, so `grad_{name}` must be too")
         primals = {
             name: filled(spec.shape, 0, spec.dtype.compute)
             if values.get(name) is None

@@ -15,6 +15,23 @@ from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ops.precision import cast_like, widened
 
 
+def _half_length(x: Array, axis: str) -> int:
+    half = fixed_int("the rotated length", x.size(axis), 2) // 2
+    if x.size(axis) != 2 * half:
+        raise Refusal("shape", f"rotation needs an even length of `{axis}`, not {x}")
+    return half
+
+
+def quarter_turn(x: Array, axis: str, interleaved: bool) -> Array:
+    """(-b, a) for each pair (a, b): of the two halves of `axis`, or of neighbours."""
+    half = _half_length(x, axis)
+    places = hlo.iota(**{axis: 2 * half})
+    # Each element's partner is `distance` after it or before it.
+    distance, is_first = (1, (places & 1) == 0) if interleaved else (half, places < half)
+    after, before = (hlo.pad(x, 0, **{axis: (n, -n)}) for n in (-distance, distance))
+    return hlo.select(is_first, -after, before)
+
+
 @operator
 def rope(
     x: Array, positions: Array, axis: str, base: float = 10000.0, interleaved: bool = False
@@ -22,21 +39,15 @@ def rope(
     """Rotates the two halves of `axis`, or adjacent pairs, by each position's angles"""
     wide = widened(x)
     positions = as_array(positions)
-    half = fixed_int("the rotated length", wide.size(axis), 2) // 2
-    dtype = wide._node.dtype
-    if wide.size(axis) != 2 * half:
-        raise Refusal("shape", f"rotation needs an even length of `{axis}`, not {wide}")
+    half, dtype = _half_length(wide, axis), wide._node.dtype
     places = hlo.iota(**{axis: 2 * half})
     pairs = places / 2 if interleaved else hlo.remainder(places, half)
     frequencies = hlo.power(base, hlo.convert(pairs, dtype) / -half)
     angles = with_axes(frequencies, positions._lengths | frequencies._lengths) * hlo.convert(
         positions, dtype
     )
-    # Each element is mixed with its partner, which is `distance` after it or before it.
-    distance, is_first = (1, (places & 1) == 0) if interleaved else (half, places < half)
-    after, before = (hlo.pad(wide, 0, **{axis: (n, -n)}) for n in (-distance, distance))
     return cast_like(
-        x, wide * hlo.cosine(angles) + hlo.select(is_first, -after, before) * hlo.sine(angles)
+        x, wide * hlo.cosine(angles) + quarter_turn(wide, axis, interleaved) * hlo.sine(angles)
     )
 
 
