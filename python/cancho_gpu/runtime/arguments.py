@@ -325,6 +325,8 @@ def _require_writable(arrays: Sequence[CallArray]) -> None:
 
 def require_apart(memory: Sequence[tuple[CallArray, T]], overlap: Callable[[T, T], bool]) -> None:
     """Refuses a call in which a written array shares memory with another."""
+    if not any(array.is_written for array, _ in memory):
+        return
     for (a, one), (b, other) in itertools.combinations(memory, 2):
         if (a.is_written or b.is_written) and overlap(one, other):
             written, second = (a, b) if a.is_written else (b, a)

@@ -18,7 +18,7 @@ from cancho_gpu.arrays.autodiff.rules import (
     total,
     widened,
 )
-from cancho_gpu.arrays.graph import Node, topological_order
+from cancho_gpu.arrays.graph import Node, fastest_axis, topological_order
 from cancho_gpu.arrays.marks import SiteParts, unmarked
 from cancho_gpu.arrays.operations.elementwise import convert, select
 from cancho_gpu.arrays.operations.reductions import dot_general, wide_sum
@@ -140,11 +140,16 @@ def _dot_backward(visit: Visit, cotangents: Linear) -> Linear:
     a = Array(node.operands[0], [*batch, *rows, *summed])
     b = Array(node.operands[1], [*batch, *columns, *summed])
     g = _narrowed(Array(cotangent, [*batch, *rows, *columns]))
+
+    def gradient(own: Array, other: Array, over: Sequence[str]) -> Node:
+        """It is laid out as `own` is in memory, so that an update reads both in one order."""
+        fastest = fastest_axis(own._node)
+        factors = (g, other) if fastest is None or own.axes[fastest] in summed else (other, g)
+        return fitted(dot_general(*factors, over, batch, node.dtype), own)
+
     return [
-        fitted(dot_general(g, other, over, batch, node.dtype), own) if varies else None
-        for own, other, over, varies in zip(
-            (a, b), (b, a), (columns, rows), visit.varies, strict=True
-        )
+        gradient(a, b, columns) if visit.varies[0] else None,
+        gradient(b, a, rows) if visit.varies[1] else None,
     ]
 
 

@@ -17,6 +17,7 @@ from cancho_gpu.arrays.compile.steps import (
     Repeat,
     Stage,
     Step,
+    accesses_of,
     blocks_of,
     flags_of,
     stages_in,
@@ -53,19 +54,10 @@ def _copies_from_within(steps: Sequence[Step]) -> Iterator[Stage]:
     yield from (step for step in steps if isinstance(step, Stage) and step.is_copy)
 
 
-def _accesses(step: Step) -> tuple[_Arrays, _Arrays]:
-    """All that a step may read, and may write."""
-    read, written = _Arrays(), _Arrays()
-    for each in steps_in([step]):
-        read.update(each.read if isinstance(each, Stage) else flags_of(each))
-        written.update(each.written if isinstance(each, Stage) else ())
-    return read, written
-
-
 def _with_readers_first(steps: Sequence[Step]) -> list[Step]:
     """Moves each copy after the other readers of its source, if none of them needs it first."""
     order = [with_blocks(step, _with_readers_first) for step in steps]
-    accesses = {step: _accesses(step) for step in order}
+    accesses = {step: accesses_of(step) for step in order}
     for copy in [step for step in order if isinstance(step, Stage) and step.is_copy]:
         source, start = copy.arrays[0], order.index(copy)
         stop = max(at for at, step in enumerate(order) if source in accesses[step][0]) + 1

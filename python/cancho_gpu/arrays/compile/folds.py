@@ -7,7 +7,7 @@ at once along a lane.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn, Protocol
 
 from cancho_gpu.arrays.compile.chx_writer import Frame, Value, extents, width
@@ -15,6 +15,7 @@ from cancho_gpu.arrays.compile.tiles import TileWriter, apply_map, restricted
 from cancho_gpu.arrays.compile.tiling import (
     CHUNK,
     NeedsMaterializing,
+    NeedsRetiling,
     NotRectangular,
     Tiling,
     is_fixed_within,
@@ -26,6 +27,7 @@ from cancho_gpu.ir.types import F32, F64
 
 _ROW_REDUCTIONS = {"add": "rowsum", "max": "rowmax"}
 _MAX_MATMUL_DEPTH = 1 << 16  # the lowerings take a long product in pieces by themselves
+_MIN_REUSE = 32  # of a factor's elements, from which it is worth a kernel of its own
 _MIN_LANE = 8  # a shorter axis is not worth a lane
 _SUM_BLOCK = 16  # steps of a long sum that are added plainly
 _MAX_PLAIN_SUM = 1024  # elements of a lane that one `rowsum` or product takes
@@ -258,6 +260,18 @@ def _row_reduction(node: Node) -> str | None:
     return _ROW_REDUCTIONS.get(body.attrs["function"]) if is_plain else None
 
 
+def costly_factors(node: Node) -> Iterator[Node]:
+    """The work behind a large product's operands, which is better done once than by each tile."""
+    if node.op != "dot":
+        return
+    sides = [volume(x.shape[node.attrs["batch"] : -node.attrs["depth"]]) for x in node.operands]
+    for x, own, other in zip(node.operands, sides, sides[::-1], strict=True):
+        while x.op in ("view", "reshape") or x.attrs.get("function") in ("cast", "copy"):
+            x = x.operands[0]
+        if x.op in ("map", "gather") and min(own.interval[1], other.interval[0]) >= _MIN_REUSE:
+            yield x
+
+
 def matmul(kernel: FoldContext, node: Node, coords: Lengths, frame: Frame) -> Value:
     """Writes a `dot` node as a sum of tile products along its contracted axes."""
     tiles = kernel.tiles
@@ -266,7 +280,7 @@ def matmul(kernel: FoldContext, node: Node, coords: Lengths, frame: Frame) -> Va
     if 0 in lengths:
         return zero
     if not kernel.tiling.has_matmul:
-        kernel.retile(has_matmul=True)
+        raise NeedsRetiling(Tiling(has_matmul=True))  # the other constraints may no longer hold
     row, column = result = restricted(kernel.frame, _lanes_in(coords, kernel.frame))
     (left, left_at), (right, right_at) = _factors(kernel, node, coords, result)
     lane = kernel.lane(_product_depth(kernel, node))

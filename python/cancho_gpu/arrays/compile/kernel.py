@@ -80,7 +80,8 @@ class FusedKernelWriter:
         """Cuts the results into tiles, and finds the coordinates of a tile's elements."""
         axes = self.tiling.axes(shape)
         lengths = (index(1) if axis is None else shape[axis] for axis in axes)
-        widths = dict(zip(axes, self.tiling.widths(*lengths, is_gpu=self.is_gpu), strict=True))
+        found = self.tiling.widths(*lengths, volume(shape), is_gpu=self.is_gpu)
+        widths = dict(zip(axes, found, strict=True))
         row, column = (self.lane(widths[axis]) for axis in axes)
         self.frame: Frame = (row, column)
         counts = [cdiv(length, widths.get(axis, 1)) for axis, length in enumerate(shape)]
@@ -263,6 +264,8 @@ class FusedKernelWriter:
             subscripts = tuple(coords[place] for place in places)
             for lane in filter(None, frame):
                 if any(lane in subscript.vars for subscript in subscripts):
+                    if self.tiling.has_matmul and node not in self.results:
+                        raise NeedsMaterializing(node)  # a product needs its many rows
                     self.narrow(lane)  # a pick reads one index for the whole tile
             bounds = zip(subscripts, indices.shape, strict=True)
             if not all(at_most(0, s) and at_most(s + 1, n) for s, n in bounds):

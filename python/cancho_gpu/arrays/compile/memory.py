@@ -2,15 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from cancho_gpu.arrays.compile.steps import Branches, Materialized, Stage, Step, flags_of
+from cancho_gpu.arrays.compile.steps import Branches, Materialized, Stage, Step, accesses_of, flags_of
 from cancho_gpu.arrays.lengths import in_sizes
 from cancho_gpu.ir.index import Index, product
 
 
 def size_in_bytes(array: Materialized) -> Index:
     return product(map(in_sizes, array.kind.shape)) * array.kind.dtype.size
+
+
+def shrinking_first(steps: Sequence[Step], results: Collection[Materialized]) -> list[Step]:
+    """Moves each kernel that reads more temporary bytes than it writes to just after its inputs.
+
+    The gradient of a weight is one. Left until the end, it would keep every layer's arrays alive.
+    """
+
+    def temporary_bytes(arrays: Iterable[Materialized]) -> int:
+        own = (x for x in arrays if x.op not in ("input", "constant") and x not in results)
+        return sum(size_in_bytes(x).interval[1] for x in own)
+
+    turns: list[list[Step]] = []  # a step that stays, and then those that are moved up to it
+    last_use, last_write = dict[Materialized, int](), dict[Materialized, int]()
+    for step in steps:
+        read, written = accesses_of(step)
+        waits = [last_write.get(x, -1) for x in read] + [last_use.get(x, -1) for x in written]
+        turn = max(waits, default=-1)
+        shrinks = isinstance(step, Stage) and temporary_bytes(read) > temporary_bytes(written)
+        if turn < 0 or not shrinks:
+            turn = len(turns)
+            turns.append([])
+        turns[turn].append(step)
+        last_write |= dict.fromkeys(written, turn)
+        last_use |= {x: max(turn, last_use.get(x, -1)) for x in read | written}
+    return [step for turn in turns for step in turn]
 
 
 def shared_buffers(

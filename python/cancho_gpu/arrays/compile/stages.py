@@ -7,8 +7,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from cancho_gpu.arrays.compile.coalescing import coalesced
+from cancho_gpu.arrays.compile.folds import costly_factors
 from cancho_gpu.arrays.compile.inlining import inlined
 from cancho_gpu.arrays.compile.kernel import Fused, fuse
+from cancho_gpu.arrays.compile.memory import shrinking_first
 from cancho_gpu.arrays.compile.steps import (
     FAULT_RECORD,
     Branches,
@@ -65,8 +67,9 @@ class Stages:
             for source in self._sources(node):
                 self._users.setdefault(source, set()).add(node)
         self._stored.update(roots)
+        self._stored.update(x for node in self._order for x in costly_factors(node))
         self._cut_long_chains()
-        steps = self._in_regions(self._merged(self._kernels()))
+        steps = shrinking_first(self._in_regions(self._merged(self._kernels())), self.results)
         kinds = {array: node.types[0] for array, node in zip(self.results, outputs, strict=True)}
         self.steps, self.results = coalesced(steps, kinds, {*map(self._array_of, donated)})
 

@@ -100,3 +100,12 @@ def steps_in(steps: Sequence[Step]) -> Iterator[Step]:
 
 def stages_in(steps: Sequence[Step]) -> Iterator[Stage]:
     return (step for step in steps_in(steps) if isinstance(step, Stage))
+
+
+def accesses_of(step: Step) -> tuple[set[Materialized], set[Materialized]]:
+    """All that a step may read, and may write."""
+    read, written = set[Materialized](), set[Materialized]()
+    for each in steps_in([step]):
+        read.update(each.read if isinstance(each, Stage) else flags_of(each))
+        written.update(each.written if isinstance(each, Stage) else ())
+    return read, written

@@ -10,6 +10,7 @@ from cancho_gpu.ir.index import Index
 
 MAX_WHOLE_AXIS = 16_384  # an axis of a fixed length up to this can lie in one tile
 CHUNK = 256  # the extent of a tile along a longer axis
+_FEW_TILES = 4
 
 
 class NeedsMaterializing(Exception):  # noqa: N818 - it is no error
@@ -39,7 +40,8 @@ def is_fixed_within(length: Index, limit: int = MAX_WHOLE_AXIS) -> bool:
 class Tiling:
     """The constraints on a kernel's tile shape that earlier attempts have found.
 
-    Each retry changes a field in one direction only, so the retries end.
+    Each retry changes a field in one direction only, so the retries end. Finding a product starts
+    them afresh, once.
     """
 
     row_axes_skipped: int = 0  # how many axes were tried for the rows, and would not do
@@ -53,10 +55,12 @@ class Tiling:
         axes = [axis for axis, length in enumerate(shape) if length != 1][::-1]
         return next(iter(axes[1 + self.row_axes_skipped :]), None), next(iter(axes), None)
 
-    def widths(self, rows: Index, columns: Index, *, is_gpu: bool) -> tuple[int, int]:
-        """The tile's shape, given the lengths of the axes of its rows and columns."""
+    def widths(self, rows: Index, columns: Index, size: Index, *, is_gpu: bool) -> tuple[int, int]:
+        """The tile's shape, given the lengths of its rows' and columns' axes, and a result's size."""
         if self.has_matmul:
             tile_rows = tile_columns = 64 if is_gpu else 128
+            if is_fixed_within(size, _FEW_TILES * tile_rows * tile_columns):
+                tile_rows = 64  # or some threads would have nothing to do
             tile_columns = 8 if is_gpu and is_fixed_within(rows, 4) else tile_columns
         else:
             tile_columns = columns.offset if is_fixed_within(columns) else CHUNK

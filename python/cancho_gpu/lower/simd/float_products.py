@@ -26,6 +26,8 @@ _BLOCK_ROWS = 6
 _DEPTH_IN_PLACE = 2048  # k in one pass over weights, which then stay in the L2 cache
 _DEPTH_COPIED = 512  # k in one panel
 _CACHE_LINE = 64
+_L1_BYTES = 32 * 1024
+_MANY_ROWS = 48  # from which a copy of `b` costs little beside the product
 _FAR_BYTES = 1024  # rows this far apart evict each other, so are worth copying
 
 
@@ -96,9 +98,14 @@ class FloatMatMul:
         if not self.kernel.fusion.is_plain_read(self.product.op.operands[1]):
             return False
         return all(
-            memory.region is Region.SCRATCH or self._row_bytes(memory) < _FAR_BYTES
+            memory.region is Region.SCRATCH or not self._crowds_cache(self._row_bytes(memory))
             for memory in memories
         )
+
+    def _crowds_cache(self, row_bytes: int) -> bool:
+        """Whether rows of `b` that are so far apart evict each other before they are read again."""
+        is_long = self.product.m >= _MANY_ROWS and self.product.k * row_bytes > _L1_BYTES
+        return row_bytes >= _FAR_BYTES or (is_long and row_bytes % (4 * _CACHE_LINE) == 0)
 
     def _row_bytes(self, memory: Memory) -> int:
         tensor = next(t for t, its in self.kernel.tensors.items() if its is memory)
