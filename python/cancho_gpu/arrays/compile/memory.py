@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from cancho_gpu.arrays.compile.steps import Branches, Materialized, Stage, Step, accesses_of, flags_of
+from cancho_gpu.arrays.compile.steps import (
+    Branches,
+    Materialized,
+    Stage,
+    Step,
+    accesses_of,
+    flags_of,
+)
 from cancho_gpu.arrays.lengths import in_sizes
 from cancho_gpu.ir.index import Index, product
 

@@ -56,7 +56,7 @@ class Tiling:
         return next(iter(axes[1 + self.row_axes_skipped :]), None), next(iter(axes), None)
 
     def widths(self, rows: Index, columns: Index, size: Index, *, is_gpu: bool) -> tuple[int, int]:
-        """The tile's shape, given the lengths of its rows' and columns' axes, and a result's size."""
+        """The tile's shape, given the lengths of its two axes, and the size of a result."""
         if self.has_matmul:
             tile_rows = tile_columns = 64 if is_gpu else 128
             if is_fixed_within(size, _FEW_TILES * tile_rows * tile_columns):

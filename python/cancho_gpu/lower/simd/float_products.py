@@ -9,17 +9,19 @@ adjacent, copying would cost more than the product, so that case takes dot produ
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cancho_gpu.ir.index import Index, Var, flatten, index
+from cancho_gpu.ir.index import Index, Var, div, flatten, index
 from cancho_gpu.ir.loops import Address, Call, Expr, Local, Memory, Region, Type, call
+from cancho_gpu.ir.tile import Window
 from cancho_gpu.ir.types import BF16, F32, F64, U32, DType
 from cancho_gpu.lower.functions import fma
 from cancho_gpu.lower.simd.dot_products import DOT_ROWS, lower_dots
 from cancho_gpu.lower.simd.packed_weights import PackedWeights
 from cancho_gpu.lower.simd.products import Element, SimdMatMul
 from cancho_gpu.lower.simd.transposes import transpose_into
+from cancho_gpu.lower.simd.upcoming import prefetch_part
 from cancho_gpu.lower.simd.vectors import AxisRange, ScratchTile
 
 _BLOCK_ROWS = 6
@@ -44,10 +46,12 @@ class _RightReader:
 class FloatMatMul:
     """Chooses a form for a product and prepares its left factor; `lower` then multiplies."""
 
-    def __init__(self, product: SimdMatMul) -> None:
+    def __init__(self, product: SimdMatMul, upcoming: Sequence[Window] = ()) -> None:
         self.product = product
         self.kernel, self.out = product.kernel, product.out
         self._weights = product.interleaved_load()
+        is_large = min(product.m, product.n, product.k) >= _MANY_ROWS
+        self._upcoming = upcoming if is_large and not (self._weights or product.packed) else ()
         self._has_pairs = self._weights is not None and self.kernel.holds_pairs(
             self.kernel.tensors[self._weights.window.tensor]
         )
@@ -249,7 +253,17 @@ class FloatMatMul:
             else:
                 right = self._right_in_place(packed, steps.length)
             for rows in product.row_blocks(self._height):
+                self._prefetch_upcoming(rows, columns)
                 self._register_block(right, start, rows, columns, steps)
+
+    def _prefetch_upcoming(self, rows: AxisRange, columns: AxisRange) -> None:
+        """Each whole register block prefetches its share of the windows that come next."""
+        if rows.length < self._height or columns.length <= self.product.lanes:
+            return
+        tall, wide = self.product.m // rows.length, self.product.n // columns.length
+        part = div(columns.start, columns.length) * tall + div(rows.start, rows.length)
+        for window in self._upcoming:
+            prefetch_part(self.kernel, window, part, tall * wide)
 
     def _register_block(
         self,

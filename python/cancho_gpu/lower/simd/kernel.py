@@ -31,6 +31,7 @@ from cancho_gpu.lower.simd.quantized_products import QuantizedMatMul
 from cancho_gpu.lower.simd.reuse import Reuse, find_reuse
 from cancho_gpu.lower.simd.streamed_products import StreamedMatMul
 from cancho_gpu.lower.simd.sub_scale_products import SubScaleMatMul
+from cancho_gpu.lower.simd.upcoming import upcoming_windows
 from cancho_gpu.lower.simd.vectors import ScratchTile, Vectors
 from cancho_gpu.lower.simd.wide_products import WideMatMul
 
@@ -87,6 +88,8 @@ class _SimdGenerator(Vectors):
         self._math = math
         self._instance = Var("instance", 0, 2**62)
         self._reusable: Reuse | None = None
+        self._block = function.body  # the innermost that is being lowered, and likewise the loop
+        self._open_loop: ir.Loop | None = None
 
     def enter_grid(self, *, reuses: bool) -> Var:
         """Finds this instance's place in the grid."""
@@ -121,13 +124,16 @@ class _SimdGenerator(Vectors):
         self.reuse = reusable if reusable and block is reusable.block else None
         if self.reuse:
             self._test_staleness(self.reuse)
+        around, self._block = self._block, block
         super().block(block)
-        self.reuse = outer
+        self.reuse, self._block = outer, around
 
     def iteration(self, loop: ir.Loop, storages: Sequence[ScratchTile]) -> None:
         inherits = isinstance(loop, ir.If) or (self.lookahead.streams and is_short(loop))
+        outer, self._open_loop = self._open_loop, loop
         with self.prefetching(self.lookahead if inherits else look_ahead(self, loop)):
             super().iteration(loop, storages)
+        self._open_loop = outer
 
     def prefetch(self, load: ir.Load, block: ir.Block) -> None:
         """Prefetches a loop's next row, or a small contiguous slab for a product of few rows.
@@ -209,7 +215,8 @@ class _SimdGenerator(Vectors):
         elif ahead:
             interior = StreamedMatMul(product, ahead)
         else:
-            interior = integers or FloatMatMul(product)
+            upcoming = upcoming_windows(self, product.op, self._block, self._open_loop)
+            interior = integers or FloatMatMul(product, upcoming)
         edge = interior
         if in_bounds and (ahead or (integers and not integers.reads_edges)):
             edge = FloatMatMul(product)
