@@ -315,6 +315,11 @@ def while_loops(draw):
     return ours, theirs, "b"
 
 
+@pytest.mark.parametrize(("name", "order"), [("gathers", 1), ("scatters", 2), ("scans", 2)])
+def test_a_sample_on_the_cpu(name, order):
+    hold_derivatives(CASES[name], "cpu", 0, order)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("name", CASES)
