@@ -266,10 +266,11 @@ def costly_factors(node: Node) -> Iterator[Node]:
         return
     sides = [volume(x.shape[node.attrs["batch"] : -node.attrs["depth"]]) for x in node.operands]
     for x, own, other in zip(node.operands, sides, sides[::-1], strict=True):
+        user = x
         while x.op in ("view", "reshape") or x.attrs.get("function") in ("cast", "copy"):
-            x = x.operands[0]
-        if x.op in ("map", "gather") and min(own.interval[1], other.interval[0]) >= _MIN_REUSE:
-            yield x
+            user, x = x, x.operands[0]
+        if x.op == "map" and min(own.interval[1], other.interval[0]) >= _MIN_REUSE:
+            yield user if user.dtype.size < x.dtype.size else x  # after any cast that narrows it
 
 
 def matmul(kernel: FoldContext, node: Node, coords: Lengths, frame: Frame) -> Value:

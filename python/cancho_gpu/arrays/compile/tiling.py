@@ -10,7 +10,7 @@ from cancho_gpu.ir.index import Index
 
 MAX_WHOLE_AXIS = 16_384  # an axis of a fixed length up to this can lie in one tile
 CHUNK = 256  # the extent of a tile along a longer axis
-_FEW_TILES = 4
+_FEW_TILES = 3
 
 
 class NeedsMaterializing(Exception):  # noqa: N818 - it is no error
