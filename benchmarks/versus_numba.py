@@ -9,7 +9,7 @@ import argparse
 import time
 from collections.abc import Callable, Iterator
 from statistics import median
-from typing import Any
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -19,7 +19,7 @@ import cancho_gpu as cg
 Function = Callable[..., Any]
 
 # With plain numbers, Numba would compute the f32 cases in f64.
-ONE, THREE, FOUR = np.float32(1), np.float32(3), np.float32(4)
+ONE, THREE, FOUR = (cast(float, np.float32(n)) for n in (1, 3, 4))
 
 
 def mandelbrot(cx: float, cy: float) -> int:

@@ -23,7 +23,7 @@ def test_a_random_function_agrees_with_python(device, seed, tmp_path, request, m
 
 
 RECURSIONS = [
-    pytest.param(device, seed, marks=() if seed == 30 else pytest.mark.long)
+    pytest.param(device, seed, marks=() if seed == 3 else pytest.mark.long)
     for n, device in enumerate(DEVICES)
     for seed in (range(30) if device == "cpu" else range(27 + 3 * n, 30 + 3 * n))
 ]

@@ -74,11 +74,13 @@ class CallStack:
         out, self._segments = self._out, []
         self._local = assigned([call])
         running = LaneRegister(BOOL, is_uniform=True)
-        out.code = code = []
+        code: Code = []
+        out.code = code
         self._enter(call, [], _END)
         self._procedure(call.procedure)
 
-        out.code = step = []
+        step: Code = []
+        out.code = step
         for label, segment in self._segments:
             is_due = LaneRegister(BOOL, is_uniform=True)
             out.assign(is_due, "eq", self._counter, _label(label))

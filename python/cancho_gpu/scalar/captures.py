@@ -81,7 +81,7 @@ class Captures(Repetition):
         if isinstance(x, complex):
             return ComplexNumber(x.real, x.imag)
         if isinstance(x, tuple | list):
-            return tuple.__new__(type(x) if hasattr(x, "_fields") else tuple, map(self.lift, x))
+            return getattr(x, "_make", tuple)(map(self.lift, x))
         if isinstance(x, range):
             return Iteration(len(x), lambda at: self.affine(x.start, x.step, at))
         if isinstance(x, functools.partial):

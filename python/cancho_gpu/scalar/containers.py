@@ -159,6 +159,7 @@ class Containers(Captures):
     def _position(self, at: Value, length: Number) -> Number:
         """An index from the start. Lanes whose index is out of range raise."""
         at = self.whole(at, "an index")
+
         if not isinstance(at, LaneRegister) and not isinstance(length, LaneRegister):
             is_inside, position = -length <= at < length, at % max(length, 1)
         else:
@@ -169,7 +170,7 @@ class Containers(Captures):
             position = self.select(is_negative, self.apply("add", at, length), at)
         text = FormattedText(["index ", (at, ""), " is out of range for length ", (length, "")])
         self.branch(is_inside, lambda: None, lambda: self.throw(NewException(IndexError, (text,))))
-        return position
+        return position  # type: ignore[no-any-return]
 
     def is_array(self, x: Value) -> bool:
         """Whether NumPy made a list, whose slices and operators are then not a list's."""

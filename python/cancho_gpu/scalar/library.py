@@ -315,7 +315,11 @@ class ComplexNumber(NamedTuple):
     def conjugate(self) -> Any:
         return ComplexNumber(self.real, -self.imag)
 
-    __radd__, __rmul__ = __add__, __mul__  # type: ignore[assignment]
+    def __radd__(self, other: Any) -> Any:
+        return self + other
+
+    def __rmul__(self, other: Any) -> Any:
+        return self * other
 
 
 def complex_(real: Any = 0.0, imag: Any = 0.0) -> Any:

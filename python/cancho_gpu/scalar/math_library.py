@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from cancho_gpu.scalar.intrinsics import intrinsic
 from cancho_gpu.scalar.library import real_power, truncated_remainder
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 MATH: dict[object, Callable[..., Any]] = {}
 
@@ -18,7 +20,7 @@ _ATAN = tuple((-1) ** n / (2 * n + 1) for n in reversed(range(14)))
 _STIRLING = (1 / 156, -691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 
 
-def defines(function: Callable[..., Any]) -> Callable[..., Any]:
+def defines(function: F) -> F:
     MATH[getattr(math, function.__name__.rstrip("_"))] = function
     return function
 

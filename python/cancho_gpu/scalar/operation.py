@@ -214,7 +214,7 @@ class _Application:
             name: self._argument(x, hints.get(name), seeds)
             for name, x in self._bound.arguments.items()
         }
-        bound = inspect.BoundArguments(self._bound.signature, given)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._bound.signature, given)
         self._result = self._operands(out.call(function, bound.args, bound.kwargs))
 
     def _argument(self, x: Any, hint: Any, seeds: Iterator[LaneRegister]) -> Value:
@@ -231,7 +231,7 @@ class _Application:
             hints = [*map(_annotations(type(x)).get, fields)]
         hints += (hints[-1:] or [None]) * len(x)
         parts = [self._argument(*pair, seeds) for pair in zip(x, hints, strict=False)]
-        return tuple.__new__(type(x) if fields else tuple, parts)
+        return getattr(x, "_make", tuple)(parts)
 
     def _operands(self, result: Value) -> Value:
         """A result as a tree of operands."""

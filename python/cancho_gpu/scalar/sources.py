@@ -89,7 +89,7 @@ def definition_of(function: FunctionType) -> FunctionSource:
 
 def _is_source_of(node: ast.AST, code: CodeType) -> bool:
     if isinstance(node, ast.FunctionDef):
-        first = min(each.lineno for each in (node, *node.decorator_list))
+        first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
         return (node.name, first) == (code.co_name, code.co_firstlineno)
     if not isinstance(node, ast.Lambda) or code.co_name != "<lambda>":
         return False

@@ -273,4 +273,5 @@ class PythonTranslator(Expressions):
                 ]
             case _:
                 raise unsupported("a pattern for a dict", "match a tuple or a `NamedTuple`")
-        return functools.reduce(self.both, [self._matches(*pair) for pair in pairs], True)
+        masks: list[Mask] = [True, *(self._matches(*pair) for pair in pairs)]
+        return functools.reduce(self.both, masks)
