@@ -234,9 +234,15 @@ def pushed(pair, n):
     return pair[0] if n == 0 else pushed([pair[1], sum(pair)], n - 1)
 
 
+def pulled(n):
+    return [0, 1] if n == 0 else [(pair := pulled(n - 1))[1], sum(pair)]
+
+
 def replaced_lists(n):
-    row = [1, 0, 0, 0]
-    for _ in range(n):
+    row, total = [1, 0, 0, 0], 0
+    for turn in range(n):
+        total += last[1] if turn else 0  # noqa: F821 - it is the previous turn's
+        last = [turn, total + 1]  # noqa: F841
         below = [1] * 4
         for k in range(1, 4):
             below[k] = row[k - 1] + row[k]
@@ -248,7 +254,7 @@ def replaced_lists(n):
     grid = np.array([[n, 2], signs])
     grid[1, n % 2] += np.full(3, 7)[n % 3] + grid.shape[1] + grid.size
     found = ordered.index(1), row.count(0), functools.reduce(operator.mul, filter(None, row))
-    return *row, *ordered, *found, int(grid[1, 0]), pushed([0, 1], n)
+    return *row, *ordered, *found, int(grid[1, 0]), pushed([0, 1], n), *pulled(n), total
 
 
 @long

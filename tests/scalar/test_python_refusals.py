@@ -52,6 +52,11 @@ CASES = [
     ("return n + 2**70 * (n > 0) #", "fits no type"),
     ("return n == Kind.A #", "annotate its parameter"),
     ("return n is Kind.A #", "annotate its parameter"),
+    ("TABLE.sort() #\nreturn x", "with a loop"),
+    (
+        "make = lambda k: lambda: k\nfor k in range(n):\n    x += k and g() #\n    g = make(k)\nreturn x",
+        "is a function on one path",
+    ),
     ("return x is n #", "use `==`"),
     ("return 'a' + x #", "must be a number"),
     (

@@ -208,7 +208,9 @@ class Calls(Containers, ABC):
                 self._inlining.pop()
 
         if node in self._findings.recursive:
-            return self.call_recursive(key, values, run)
+            if isinstance(result := self.call_recursive(key, values, run), Mismatch):
+                raise self.mismatched(node, result, f"the result of `{function.name}`")
+            return result
         if any(key == each.key for each in self._inlining):
             self._findings.recursive.add(node)
             raise StartAgain

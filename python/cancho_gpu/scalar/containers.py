@@ -90,7 +90,8 @@ class Containers(Captures):
         if isinstance(x, LocalList) and isinstance(x := self.state[x, "items"], Mismatch):
             raise unsupported(
                 "a list whose length, or kind of item, differs between elements or turns",
-                "make it at its full size, as `[0] * 8`, and keep a count",
+                "make it at its full size, as `[0] * 8`, and keep a count; for rows that"
+                " change places, use tuples",
             )
         if isinstance(x, tuple):
             return x

@@ -278,6 +278,10 @@ class Operators(Calls):
             return self.call(self.lift(found.fget), [x], {})
         if isinstance(x, EnumMember) and all(hasattr(member, name) for member in kind):
             return self.of_member(x, name)
+        if kind is tuple:
+            raise unsupported(
+                f"`.{name}` of a tuple or a captured list", "copy it with `list(...)`"
+            )
         return self.attribute(kind, name)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, NoReturn
 from cancho_gpu.ir.types import DType
 from cancho_gpu.scalar.arithmetic import LaneArithmetic
 from cancho_gpu.scalar.registers import LaneRegister, Mask, Move, zero
-from cancho_gpu.scalar.values import ABSENT, StateOwner, Value, combined
+from cancho_gpu.scalar.values import ABSENT, StateOwner, Value, combined, outliving
 
 State = dict[tuple[StateOwner, str], Value]
 
@@ -42,7 +42,8 @@ class Unreachable(Exception):  # noqa: N818 - it is no error
 
 
 def older_than(serial: int, state: State) -> State:
-    return {key: value for key, value in state.items() if key[0].serial < serial}
+    """The entries that outlive a turn or a call, which began at `serial`."""
+    return {key: outliving(serial, x) for key, x in state.items() if key[0].serial < serial}
 
 
 class Paths(LaneArithmetic):

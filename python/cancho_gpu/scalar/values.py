@@ -259,6 +259,19 @@ def map_leaves(function: Callable[[Value], Value], value: Value) -> Value:
     return with_parts(value, [map_leaves(function, part) for part in parts])
 
 
+def outliving(serial: int, value: Value) -> Value:
+    """A value, or a `Mismatch` if it needs the state of something that was made after `serial`."""
+    if isinstance(value, LocalVariable):
+        return with_parts(value, [value.is_bound, outliving(serial, value.value)])
+    for leaf in leaves_of(value):
+        owners = [leaf.outer if isinstance(leaf, FunctionValue) else leaf]
+        if isinstance(leaf, ChosenList):
+            owners = [each for _, each in leaf.options]
+        if any(isinstance(each, StateOwner) and each.serial > serial for each in owners):
+            return Mismatch(described(leaf), described(leaf))
+    return value
+
+
 def _is_same(a: Value, b: Value) -> bool:
     return a is b or (type(a) is type(b) and type(a) in (int, float, str) and repr(a) == repr(b))
 
