@@ -99,17 +99,6 @@ def _lgamma_of_positive(x: Array) -> Array:
 
 @operator
 @in_wide_floats
-@elementwise_derivative(lambda g, y, x: g * digamma(x))
-def lgamma(x: Array) -> Array:
-    """log |Γ(x)|"""
-    direct = _lgamma_of_positive(abs(x))
-    reflected = hlo.log(math.pi / abs(sine_of_half_turns(x))) - hlo.log(-x) - direct
-    is_pole = (x <= 0) & (x == hlo.floor(x))
-    return hlo.select(is_pole, math.inf, hlo.select(x < 0, reflected, direct))
-
-
-@operator
-@in_wide_floats
 def digamma(x: Array) -> Array:
     """The derivative of `lgamma`"""
     positive = hlo.select(x < 0, 1 - x, x)
@@ -122,3 +111,14 @@ def digamma(x: Array) -> Array:
     angle = hlo.select(x < 0, x - hlo.round_nearest_even(x), 0.5) * math.pi
     reflected = hlo.select(angle == 0, math.nan, total - math.pi / hlo.tan(angle))
     return hlo.select(x < 0, reflected, total)
+
+
+@operator
+@in_wide_floats
+@elementwise_derivative(lambda g, y, x: g * digamma(x))
+def lgamma(x: Array) -> Array:
+    """log |Γ(x)|"""
+    direct = _lgamma_of_positive(abs(x))
+    reflected = hlo.log(math.pi / abs(sine_of_half_turns(x))) - hlo.log(-x) - direct
+    is_pole = (x <= 0) & (x == hlo.floor(x))
+    return hlo.select(is_pole, math.inf, hlo.select(x < 0, reflected, direct))

@@ -49,7 +49,7 @@ def _half_exponential(x: Array) -> Array:
 
 @operator
 @in_wide_floats
-@elementwise_derivative(lambda g, y, x: g * cosh(x))
+@elementwise_derivative(lambda g, y, x: g * cosh(x))  # type: ignore[has-type]
 def sinh(x: Array) -> Array:
     """The hyperbolic sine"""
     rise = hlo.exponential_minus_one(size := abs(x))
@@ -64,6 +64,17 @@ def cosh(x: Array) -> Array:
     """The hyperbolic cosine"""
     whole = hlo.exponential(size := abs(x))
     return hlo.select(size < 20, (whole + 1 / whole) * 0.5, _half_exponential(size))
+
+
+@operator
+@in_wide_floats
+@elementwise_derivative(lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y))
+def hypot(a: Operand, b: Operand) -> Array:
+    """√(a² + b²), without overflow on the way"""
+    scale = scale_for_squares(hlo.maximum(abs(a), abs(b)))
+    length = hlo.sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
+    is_infinite = (abs(a) == math.inf) | (abs(b) == math.inf)
+    return hlo.select(is_infinite, math.inf, length)
 
 
 @operator
@@ -105,14 +116,3 @@ def sine_of_half_turns(x: Array) -> Array:
 def sinc(x: Array) -> Array:
     """sin(πx) / πx, and 1 at 0"""
     return hlo.select(x == 0, 1, sine_of_half_turns(x) / (hlo.select(x == 0, 1, x) * math.pi))
-
-
-@operator
-@in_wide_floats
-@elementwise_derivative(lambda g, y, a, b: g * (a / y), lambda g, y, a, b: g * (b / y))
-def hypot(a: Operand, b: Operand) -> Array:
-    """√(a² + b²), without overflow on the way"""
-    scale = scale_for_squares(hlo.maximum(abs(a), abs(b)))
-    length = hlo.sqrt((a * scale) ** 2 + (b * scale) ** 2) / scale
-    is_infinite = (abs(a) == math.inf) | (abs(b) == math.inf)
-    return hlo.select(is_infinite, math.inf, length)
