@@ -37,7 +37,7 @@ _MOST_NESTED_CALLS = 32
 
 
 @dataclass
-class Findings:
+class LateFindings:
     """What a translation learns too late to use, and so starts again with."""
 
     recursive: set[Hashable] = field(default_factory=set)  # functions that cannot be inlined
@@ -45,7 +45,7 @@ class Findings:
 
 
 class StartAgain(Exception):  # noqa: N818 - it is no error
-    """The translation has added to its `Findings`."""
+    """The translation has added to its `LateFindings`."""
 
 
 class _InlinedCall(NamedTuple):
@@ -87,7 +87,7 @@ class Calls(Containers, ABC):
     """`scope` is the innermost call."""
 
     def __init__(
-        self, arguments: Sequence[DType], limits: ScalarLimits, findings: Findings
+        self, arguments: Sequence[DType], limits: ScalarLimits, findings: LateFindings
     ) -> None:
         super().__init__(arguments, limits)
         self.scope: CallScope

@@ -26,7 +26,7 @@ from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ir.index import Index, index
 from cancho_gpu.ir.types import BOOL, I32
 from cancho_gpu.runtime.calls.array_specs import describe
-from cancho_gpu.scalar.calls import Findings, StartAgain
+from cancho_gpu.scalar.calls import LateFindings, StartAgain
 from cancho_gpu.scalar.kernels import ScalarKernel
 from cancho_gpu.scalar.library import ComplexNumber
 from cancho_gpu.scalar.paths import LanePath
@@ -194,7 +194,7 @@ class _Application:
     def _translate(self, arrays: Sequence[Array]) -> Code:
         wide = broadcast_together(*arrays)
         operands = [each if x.axes else x for x, each in zip(arrays, wide, strict=True)]
-        findings = Findings()
+        findings = LateFindings()
         while True:
             self._out = out = PythonTranslator(
                 [x._node.dtype for x in arrays], self._limits, findings
