@@ -9,7 +9,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cancho_gpu.ascend.failures import CallError, Cause
+from cancho_gpu.ascend.encodings import ENCODINGS, Encoding
+from cancho_gpu.ascend.failures import CallError, Cause, require
 from cancho_gpu.ascend.kinds import RankGroup
 from cancho_gpu.ascend.table import AclOperator, Values
 from cancho_gpu.diagnostics import listed
@@ -34,9 +35,10 @@ class TensorArgument(NamedTuple):
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    encoding: Encoding | None = None  # then `dtype` is what it is decoded to
 
     def __str__(self) -> str:
-        return f"{self.dtype}{listed(self.shape)}"
+        return f"{self.encoding.name if self.encoding else self.dtype}{listed(self.shape)}"
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -66,6 +68,9 @@ class NumberArgument(NamedTuple):
 
 
 def element_type(code: int) -> DType:
+    """The type that an operator sees, for a value of `aclDataType`."""
+    if code in ENCODINGS:
+        return ENCODINGS[code].dtype
     if code not in _TYPES:
         raise CallError(Cause.UNSUPPORTED_TYPE, f"no operator computes on the data type {code}")
     return _TYPES[code]
@@ -79,7 +84,11 @@ def parse_signature(text: str) -> tuple[str, list[Any], int]:
         ((tag, value),) = tagged.items()
         if tag == "tensor":
             code, shape, strides = value
-            return TensorArgument(next(slots), element_type(code), tuple(shape), tuple(strides))
+            x = TensorArgument(
+                next(slots), element_type(code), tuple(shape), tuple(strides), ENCODINGS.get(code)
+            )
+            require(x.is_dense or not x.encoding, f"a tensor of {x} must be dense")
+            return x
         if tag == "number":
             return NumberArgument(next(positions), value)
         return (
@@ -100,6 +109,9 @@ def bound_arguments(entry: AclOperator, arguments: Sequence[Any]) -> Values:
             if not is_optional:
                 raise CallError(Cause.NULL, f"`{name}` is null")
         elif kind.c_type == "aclDataType":
+            if encoding := ENCODINGS.get(value):
+                is_held = any(getattr(x, "encoding", None) is encoding for x in arguments)
+                require(is_held, f"`{name}` is {encoding.name}, which no tensor of the call holds")
             value = None if value == UNDEFINED_TYPE else element_type(value)
         elif kind.c_type == "const aclIntArray*":
             value = tuple(value)

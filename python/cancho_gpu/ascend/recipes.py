@@ -49,6 +49,7 @@ class RecipeWriter:
         for name, tensor in values.items():
             if isinstance(tensor, TensorArgument):
                 require(len(tensor.shape) == 1, f"`{name}` must be a vector, not {tensor}")
+                require(not tensor.encoding, f"`{name}` cannot be {tensor}")
                 lists[name] = [self._element(tensor, at) for at in range(tensor.count)]
         lengths = ", ".join(f"`{name}` has {len(members)}" for name, members in lists.items())
         require(len(set(map(len, lists.values()))) == 1, f"the lists' lengths differ: {lengths}")

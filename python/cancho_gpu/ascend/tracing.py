@@ -17,7 +17,7 @@ from cancho_gpu.ascend.failures import require
 from cancho_gpu.ascend.kinds import OutputSpec, ParameterKind, ParameterRole
 from cancho_gpu.ascend.positional import fitted, type_of
 from cancho_gpu.ascend.table import AclOperator, Values
-from cancho_gpu.ir.types import F32, F64, I64, DType
+from cancho_gpu.ir.types import F32, F64, I64, U8, DType
 
 _COUNT = Length(AxisSize("elements").index)
 
@@ -48,6 +48,8 @@ def _common_count(entry: AclOperator, values: Values) -> int | None:
     scalars. Then one kernel serves every shape."""
     shaped = [x for kind, x in _tensors(entry, values) if x.shape or kind.is_written]
     is_alike = all(x.is_dense and x.shape == shaped[0].shape != () for x in shaped)
+    if any(x.encoding for _, x in _tensors(entry, values)):
+        return None
     is_read = any(x.shape and kind.is_read for kind, x in _tensors(entry, values))
     return shaped[0].count if entry.is_elementwise and is_read and is_alike else None
 
@@ -85,7 +87,10 @@ class _OperatorTracer:
         if not kind.is_read:
             return OutputSpec(value.dtype, self._shape(value))
         self.sources.append(value)
-        if value.is_dense:
+        if value.encoding:
+            stored = self.trace.add_argument(name, U8, (value.encoding.byte_count(value.count),))
+            x = value.encoding.decoded(stored, value.shape)
+        elif value.is_dense:
             x = self.trace.add_argument(name, value.dtype, self._shape(value))
         else:
             span = self.trace.add_argument(name, value.dtype, (value.extent,))
@@ -98,6 +103,8 @@ class _OperatorTracer:
         if not output.is_dense:
             strided.require_distinct_elements(output, name)
         self.outputs.append(output)
+        if output.encoding:
+            return output.encoding.encoded(fitted(result, output.shape, name))
         return fitted(hlo.convert(result, dtype), self._shape(output), name)
 
     def run(self) -> tuple[list[Array], list[Array], list[Array]]:
