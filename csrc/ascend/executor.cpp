@@ -32,7 +32,8 @@ class Execution {
     }
 
     // A tensor that a kernel cannot take where it is goes through scratch: one that the device
-    // cannot bind, and an output that shares memory with another operand.
+    // cannot bind, and an output that shares memory with another operand. An output that updates
+    // an input starts as a copy of it, unless the two are the same memory.
     void operator()(const Recipe::Run& step) {
         const size_t scratch_before = scratch_used_;
         std::vector<std::shared_ptr<Buffer>> buffers;
@@ -44,16 +45,23 @@ class Execution {
             if (range.bytes) buffers.back()->copy(0, *range.buffer, range.offset, range.bytes);
         }
         std::vector<std::pair<const DeviceRange*, const Buffer*>> staged;
-        for (const size_t slot : step.outputs) {
-            const DeviceRange& range = slots_[slot];
+        for (size_t at = 0; at < step.outputs.size(); ++at) {
+            const DeviceRange& range = slots_[step.outputs[at]];
+            const size_t place = step.places[at];
+            if (place == buffers.size()) buffers.emplace_back();
             std::shared_ptr<Buffer> buffer = bound(range);
+            std::shared_ptr<Buffer>& input = buffers[place];  // null unless this output updates it
+            const bool is_in_place = input && range == slots_[step.inputs[place]];
             if (!buffer || std::ranges::any_of(buffers, [&](const auto& other) {
-                    return buffer->overlaps(*other);
+                    return other && !(is_in_place && &other == &input) && buffer->overlaps(*other);
                 })) {
                 buffer = scratch(range.bytes).buffer;
                 if (range.bytes) staged.emplace_back(&range, buffer.get());
+            } else if (is_in_place) {
+                continue;
             }
-            buffers.push_back(std::move(buffer));
+            if (input && range.bytes) buffer->copy(0, *input, 0, range.bytes);
+            input = std::move(buffer);
         }
         step.plan->run(step.parameters, {}, buffers);
         for (const auto& [range, result] : staged) {

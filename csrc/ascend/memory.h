@@ -12,6 +12,7 @@ struct DeviceRange {
     size_t offset = 0, bytes = 0;
     AclDevice* device = nullptr;
 
+    bool operator==(const DeviceRange&) const = default;
     bool overlaps(const DeviceRange& other) const {
         return buffer == other.buffer && offset < other.offset + other.bytes &&
                other.offset < offset + bytes;

@@ -33,11 +33,12 @@ struct Recipe {
     struct Copy {
         size_t source, offset, target;
     };
-    // Runs a plan on its inputs and then its outputs, which may be the same memory.
+    // Runs a plan on its inputs and then its outputs, which may be the same memory. `places` has
+    // each output's position among the plan's buffers. At an input's, the plan updates it in place.
     struct Run {
         std::shared_ptr<Plan> plan;
         std::vector<int32_t> parameters;
-        std::vector<size_t> inputs, outputs;
+        std::vector<size_t> inputs, outputs, places;
     };
     // Refuses the call unless the i32 in a slot is 0. Any other counts the messages from 1.
     struct Check {

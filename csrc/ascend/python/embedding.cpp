@@ -115,8 +115,8 @@ NB_MODULE(_embedding, module) {
              })
         .def("run",
              [](Recipe& self, std::shared_ptr<Plan> plan, std::vector<int32_t> parameters,
-                Slots inputs, Slots outputs) {
-                 self.steps.emplace_back(Recipe::Run{plan, parameters, inputs, outputs});
+                Slots inputs, Slots outputs, Slots places) {
+                 self.steps.emplace_back(Recipe::Run{plan, parameters, inputs, outputs, places});
              })
         .def("check",
              [](Recipe& self, size_t slot, std::vector<std::string> messages) {

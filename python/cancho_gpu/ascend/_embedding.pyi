@@ -14,6 +14,7 @@ class Recipe:
         parameters: Sequence[int],
         inputs: Sequence[int],
         outputs: Sequence[int],
+        places: Sequence[int],
         /,
     ) -> None: ...
     def check(self, slot: int, messages: Sequence[str], /) -> None: ...

@@ -96,8 +96,26 @@ class RecipeWriter:
 
     def _run(self, graph: Graph, count: int | None, inputs: list[int], outputs: list[int]) -> None:
         sizes = [count or 0] * len(graph.sizes)
-        plan = Recorded(graph)._on(self._device, "exact")._native_plan(sizes)
-        self.recipe.run(plan, sizes, inputs, outputs)
+        compiled = Recorded(replace(graph, donated=_scattered_into(graph)))._on(
+            self._device, "exact"
+        )
+        if not compiled._buffers.changed_arguments <= {*compiled._buffers.result_positions}:
+            compiled = Recorded(graph)._on(self._device, "exact")  # only outputs may be written
+        places = compiled._buffers.result_positions
+        self.recipe.run(compiled._native_plan(sizes), sizes, inputs, outputs, places)
+
+
+def _scattered_into(graph: Graph) -> tuple[int, ...]:
+    """The positions of the arguments of which a result is a copy with some elements changed."""
+    positions = set()
+    for node in graph.outputs:
+        is_scattered = False
+        while node.op in ("scatter", "reshape"):
+            is_scattered |= node.op == "scatter"
+            node = node.operands[0]
+        if is_scattered and node.op == "input":
+            positions.add(node.attrs["position"])
+    return tuple(sorted(positions))
 
 
 def _merging(output: TensorArgument) -> Graph:

@@ -1,4 +1,4 @@
-"""Layouts, padding, diagonals, ranges and the lightning indexer."""
+"""Layouts, padding, diagonals, ranges, the lightning indexer and cross products."""
 
 import numpy as np
 import torch
@@ -126,4 +126,12 @@ case(
         lambda x: functional.kl_div(x.log_softmax(-1), target, reduction="sum")
     )(scores),
     target=uniform(0, 0.3),
+)
+
+case(
+    "LinalgCross",
+    lambda x, other, dim: torch.linalg.cross(x, other, dim=dim),
+    x=(2, 3, 3),
+    other=(1, 3, 3),
+    dim=1,
 )

@@ -125,6 +125,7 @@ def as_strided(x: Stored, size: Ints, strides: Ints, offset: int, out: Out) -> A
 @operator("PixelShuffle")
 def pixel_shuffle(x: Stored, factor: int, out: Out) -> Array:
     """`torch.pixel_shuffle`"""
+    require(factor > 0, f"`factor` must be above 0, not {factor}")
     x = _split(_split(named(x, "... c h w"), "c", factor * factor), "c'", factor)
     return _merged(_ordered(x, "c h c' w c''"), "h c'", "w c''")
 

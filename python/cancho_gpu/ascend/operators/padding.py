@@ -36,6 +36,9 @@ def _define(name: str, mode: str, rank: int) -> None:
     def pad(x: Tensor, padding: Ints, out: Out) -> Array:
         require(len(x.axes) >= rank, f"x needs at least {rank} dimensions")
         widths = _widths(x, x.axes[::-1][:rank], padding)
+        if mode == "wrap":  # PyTorch wraps around what is left after the cuts
+            x = hlo.pad(x, 0, **{a: tuple(min(n, 0) for n in pair) for a, pair in widths.items()})
+            widths = {axis: (max(low, 0), max(high, 0)) for axis, (low, high) in widths.items()}
         for axis, pair in widths.items():
             most = length(x, axis) - (mode == "reflect")
             require(mode == "edge" or max(pair) <= most, f"a width of {max(pair)} exceeds {most}")

@@ -17,15 +17,23 @@ from cancho_gpu.ascend.variants import variant
 from cancho_gpu.ir.types import F64
 
 
+def _rounding_error(start: Array, end: Array, step: Array) -> Array:
+    """A bound on the error of a range's span. Among whole numbers it is a whole number too."""
+    error = (abs(start) + abs(end)) * float(2 * np.finfo(start.dtype).eps)
+    first, second, third = (hlo.floor(x) == x for x in (start, end, step))
+    return hlo.select(first & second & third, hlo.floor(error), error)
+
+
 @operator("Arange")
 def arange(start: Double, end: Double, step: Double, out: Out) -> Array:
     """`torch.arange`, which stops before `end`. `out` must have that length, to within rounding"""
     start, end, step = promoted(start, end, step)
     count, dtype = math.prod(out.shape), type_of(start)
     span, stride = (end - start) * hlo.sign(step), abs(step)
-    slack = (abs(start) + abs(end)) * float(2 * np.finfo(start.dtype).eps) if dtype.is_float else 0
-    is_reached = (stride * (count - 1) < span + slack) & (span <= stride * count + slack)
-    require_all(is_reached & (step != 0), f"the range does not have the {count} elements of `out`")
+    slack = _rounding_error(start, end, step) if dtype.is_float else 0
+    last, past = stride * (count - 1), stride * count
+    is_fit = (step != 0) & (last < span + slack) & (span <= past + slack)
+    require_all(is_fit, f"the range does not have the {count} elements of `out`")
     return hlo.convert(start + hlo.iota(dtype, place=count) * step, out.dtype)
 
 

@@ -52,6 +52,9 @@ def reshape(x: Stored, out: Out) -> Array:
     return reshaped(x, out.shape)
 
 
+variant("ViewCopy", reshape)
+
+
 @operator("Flatten")
 def flatten(x: Stored, start_dim: int, end_dim: int, out: Out) -> Array:
     """`torch.flatten`"""

@@ -96,6 +96,6 @@ def copy(x: Stored, out: Out) -> Array:
     return hlo.convert(expanded(x, out.shape), out.dtype)
 
 
-variant("Contiguous Identity ViewCopy", copy)
+variant("Contiguous Identity", copy)
 variant("InplaceCopy", copy, "out x")
 foreach("ForeachCopy", cast, dtype=None)
