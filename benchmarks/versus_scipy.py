@@ -19,7 +19,7 @@ import cancho_gpu as cg
 Case = tuple[str, Work, Work]  # a name; and ours and SciPy's
 
 
-def cases(dtype: type, threads: int) -> Iterator[Case]:
+def cases(dtype: Any, threads: int) -> Iterator[Case]:
     def ours(function: Callable[..., Any], *arrays: Any, **axes: str) -> Work:
         return partial(cg.jit(function, threads=threads, **axes), *arrays)
 
@@ -54,7 +54,7 @@ def cases(dtype: type, threads: int) -> Iterator[Case]:
     )
 
 
-def spatial_cases(dtype: type, threads: int) -> Iterator[Case]:
+def spatial_cases(dtype: Any, threads: int) -> Iterator[Case]:
     """Each side builds its index in every call. A query has about 20 points within the radius."""
     points, queries = np.random.default_rng(0).random((2, 100_000, 3)).astype(dtype)
     radius = (20 / len(points) * 3 / (4 * np.pi)) ** (1 / 3)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cancho_gpu import hlo
 from cancho_gpu.arrays.array import (
@@ -67,7 +67,7 @@ class _Search:
         )
         self.queries = merged(stop_gradient(queries), self._sets, self._own, coordinates)
 
-    def launch(self, file: str, entry: str, *operands: Node, **constants: int) -> list[Node]:
+    def launch(self, file: str, entry: str, *operands: Node, **constants: Any) -> list[Node]:
         dtype = self.points.dtype
         return call_library(file, entry, *operands, T=dtype, d=self.dimensions, **constants)
 
