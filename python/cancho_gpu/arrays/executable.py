@@ -172,6 +172,7 @@ class Executable:
         self._record = device.native.allocate(8 * RECORD_WORDS) if self._buffers.faults else None
         results = trees.leaves(graph.results)
         self._axes = [x.axes for x in results]
+        self._latest_fresh: tuple[Values | None, list[CallArray]] = None, []  # with their sizes
         self._fresh = [
             (x._node.dtype, [*map(in_sizes, x._node.shape)], x.axes)
             for x, position in zip(results, self._buffers.result_positions, strict=True)
@@ -236,10 +237,15 @@ class Executable:
         ]
         for position in self._buffers.changed_arguments:
             every[position] = every[position]._replace(is_written=True)
-        for dtype, dims, axes in self._fresh:
-            shape = tuple(dim.evaluate(sizes) for dim in dims)
-            every.append(CallArray("", None, dtype, shape, is_written=True, axes=axes))
-        return [sizes[size] for size in graph.sizes], every
+        values = [sizes[size] for size in graph.sizes]
+        latest, fresh = self._latest_fresh
+        if latest != values:
+            fresh = [
+                CallArray("", None, dtype, tuple(n.evaluate(sizes) for n in dims), True, axes=axes)
+                for dtype, dims, axes in self._fresh
+            ]
+            self._latest_fresh = values, fresh
+        return values, every + fresh
 
     def _run(self, values: Values, buffers: Buffers) -> Iterator[None]:
         with self._lock:

@@ -92,6 +92,11 @@ def _plain_program(
     return Recorded(record(name, arguments, lambda: function([x for _, x in arguments]), donated))
 
 
+@functools.lru_cache(1024)
+def _plain_axes(names: tuple[str, ...]) -> tuple[Axis, ...]:
+    return tuple(map(Axis, names))
+
+
 class Jitted:
     """A function under `cg.jit`. Its arrays are traced, and its other arguments are compiled in."""
 
@@ -192,7 +197,7 @@ class Jitted:
                 f'help: name them with `@cg.jit({name}="a b")`, or `cg.asarray(x, axes="a b")`'
             ]
             raise Refusal("axis", f"the axes of `{name}` have no names", notes=notes)
-        return tuple(map(Axis, given.axes or ()))
+        return _plain_axes(given.axes or ())
 
     def _recorded(self, args: Any, keywords: Any) -> tuple[Recorded, list[object], list[ArraySpec]]:
         self._latest, *_ = found = self._traced(args, keywords, _plain_program, describe)
@@ -219,7 +224,7 @@ class Jitted:
                     types.append((name, number, given.dtype, axes, len(given.shape), *fixed))
                     donated += [len(arrays)] if name in self._options.donated else []
                     arrays.append(leaf)
-                    found.append((f"{name}{number}" if leaves[1:] else name, axes, given))
+                    found.append((f"{name}{number}" if len(leaves) > 1 else name, axes, given))
                 elif self._declared.get(name) and leaf is not None:
                     raise Refusal("type", f"`{name}` must be an array, not {type(leaf).__name__}")
                 else:

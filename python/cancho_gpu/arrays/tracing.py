@@ -104,10 +104,21 @@ class Graph:
             )
         ]
 
+    @functools.cached_property
+    def _fixed_specs(self) -> list[tuple[object, ...]]:
+        """Each argument's type, shape and axes, or nothing for one with a run-time length."""
+        return [
+            (x._node.dtype, x.shape, x.axes) if all(n.is_constant for n in x._node.shape) else ()
+            for _, x in self.arguments
+        ]
+
     def sizes_of(self, given: Sequence[ArraySpec]) -> dict[Var, int]:
         """Checks a call's arrays against the arguments, and returns the run-time sizes."""
         sizes: dict[Var, int] = {}
-        for (name, array), (dtype, shape, axes, _) in zip(self.arguments, given, strict=True):
+        triples = zip(self.arguments, self._fixed_specs, given, strict=True)
+        for (name, array), fixed, (dtype, shape, axes, _) in triples:
+            if fixed == (dtype, shape, array.axes if axes is None else axes):
+                continue
             if dtype is not array._node.dtype:
                 raise Refusal("type", f"`{name}` is {array}, but its array holds {dtype}")
             if axes is not None and axes != array.axes:

@@ -19,11 +19,12 @@ from cancho_gpu.runtime.tensors.tensor import Tensor, refuse_masked
 
 def describe(x: Any) -> ArraySpec | None:
     """The spec of any library's array, or None if `x` is no array."""
+    if isinstance(x, Tensor):
+        storage = x._storage
+        return ArraySpec(storage.dtype, storage.shape, x._axes, storage.device.name)
     if isinstance(x, np.ndarray | np.generic):
         refuse_masked(x)
         return ArraySpec(dlpack.element_type(x.dtype), x.shape)
-    if isinstance(x, Tensor):
-        return ArraySpec(x._storage.dtype, x.shape, x.axes, x.device)
     if frameworks.is_torch(x) and (x.is_cpu or frameworks.needs_host_copy(x)):
         return ArraySpec(dlpack.element_type(x.dtype), tuple(x.shape))
     if not dlpack.is_producer(x):
@@ -55,6 +56,9 @@ def runs_on_host_memory(device: Device, arrays: Sequence[Any]) -> bool:
     """Whether a call's arrays are all on the host. If not, all but scalars must be on `device`."""
     if all(type(x) is np.ndarray or (frameworks.is_torch(x) and x.is_cpu) for x in arrays):
         return True
+    others = [x for x in arrays if type(x) is not Tensor or x._storage.device is not device]
+    if all(type(x) is np.ndarray and (device.name == "cpu" or not x.shape) for x in others):
+        return False
     specs = [require_array(x) for x in arrays if not isinstance(x, Packed)]
     if not any(spec.device for spec in specs):
         return True

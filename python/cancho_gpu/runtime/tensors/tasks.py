@@ -129,6 +129,6 @@ atexit.register(_workers.end)
 
 
 def submit(device: str, stages: Stages, after: Iterable[Task | None] = ()) -> Task:
-    task = Task(stages, filter(None, after))
+    task = Task(stages, filter(None, dict.fromkeys(after)))
     _workers.put(device, task)
     return task
