@@ -1,12 +1,13 @@
 """A training step of `examples/train_gpt.py` on two CPU threads, in turn with PyTorch's.
 
 PyTorch has its fused attention and its fused AdamW, and one product for the queries, keys and
-values. `--eager` leaves out `torch.compile`, which takes minutes the first time.
+values. `--eager` leaves out `torch.compile`, which takes half a minute the first time.
 """
 
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import runpy
 from collections.abc import Callable
@@ -84,7 +85,7 @@ def main() -> None:
     for _ in range(3):
         first, *others = (step(*batch) for step in steps.values())
         np.testing.assert_allclose(others, first, atol=1e-3)
-    times = alternate(*(lambda s=step: s(*batch) for step in steps.values()), seconds=0.3)  # type: ignore[misc]
+    times = alternate(*(functools.partial(step, *batch) for step in steps.values()), seconds=0.3)
     print("| Step | ms | Over ours |\n|---|---|---|")
     for name, seconds in zip(steps, times, strict=True):
         print(f"| {name} | {seconds * 1e3:.1f} | {seconds / times[0]:.2f} |")

@@ -22,7 +22,7 @@ Arrays = dict[str, Any]
 
 
 def initial_state(device: str, layers: int = LAYERS, width: int = WIDTH) -> Arrays:
-    """Each weight, with its two moments along with it. A matrix is random, and a gain is 1."""
+    """Each weight and its two moments. A matrix is random, and a gain is 1."""
     shapes = {"embed": {"byte": 256, "d": width}, "place": {"t": CONTEXT, "d": width}}
     for n in range(layers):
         shapes |= {f"{n}.{name}": {"d": width, "e": width} for name in "qkv"}
@@ -57,11 +57,10 @@ def loss(w: Arrays, inputs: cg.Array, targets: cg.Array) -> cg.Array:
     return ops.mean(ops.cross_entropy(logits, targets, "byte"), "batch t")
 
 
-def adamw(w: cg.Array, m: cg.Array, v: cg.Array, g: cg.Array, count: cg.Array) -> list[cg.Array]:
-    m, v = (
-        beta * old + (1 - beta) * new
-        for beta, old, new in zip(BETAS, (m, v), (g, g * g), strict=True)
-    )
+def adamw(own: list[cg.Array], g: cg.Array, count: cg.Array) -> list[cg.Array]:
+    w, m, v = own
+    m = BETAS[0] * m + (1 - BETAS[0]) * g
+    v = BETAS[1] * v + (1 - BETAS[1]) * (g * g)
     first, second = (1 - beta**count for beta in BETAS)
     return [w * (1 - RATE * DECAY) - (RATE / first) * m / (hlo.sqrt(v / second) + EPS), m, v]
 
@@ -71,7 +70,7 @@ def step(state: Arrays, inputs: Any, targets: Any, count: Any) -> tuple[Arrays, 
     """Update number `count`, from 1, as one program: the loss, its gradients and AdamW."""
     weights = {name: w for name, (w, _, _) in state.items()}
     value, gradients = cg.value_and_grad(loss)(weights, inputs, targets)
-    return {name: adamw(*state[name], gradients[name], count) for name in state}, value
+    return {name: adamw(state[name], gradients[name], count) for name in state}, value
 
 
 def batch(text: Any, number: int) -> tuple[Any, Any]:

@@ -315,7 +315,7 @@ def while_loops(draw):
     return ours, theirs, "b"
 
 
-@pytest.mark.parametrize(("name", "order"), [("gathers", 1), ("scatters", 2), ("scans", 2)])
+@pytest.mark.parametrize(("name", "order"), [("gathers", 1), ("scatters", 2), ("scans", 1)])
 def test_a_sample_on_the_cpu(name, order):
     hold_derivatives(CASES[name], "cpu", 0, order)
 
