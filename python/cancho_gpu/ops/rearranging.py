@@ -94,6 +94,10 @@ def pad(x: Array, widths: Mapping[str, tuple[int, int]], mode: str) -> Array:
     `reflect` and `wrap` do. A negative width cuts. `hlo.pad` pads with one value"""
     if mode not in ("edge", "reflect", "wrap"):
         raise Refusal("usage", f'`mode` is "edge", "reflect" or "wrap", not {mode!r:.40}')
+    if not isinstance(widths, Mapping) or any(
+        not isinstance(pair, tuple | list) or len(pair) != 2 for pair in widths.values()
+    ):
+        raise Refusal("usage", f"`widths` has (low, high) for each axis, not {widths!r:.40}")
     x = as_array(x)
     sources = {}
     for axis in x._checked_axes(widths):
