@@ -1,5 +1,6 @@
 """Scatters and updates of slices against NumPy, which applies duplicates in order too."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from support.arrays import NUMPY, assert_same, i32, normal
@@ -112,6 +113,25 @@ def test_every_form(device, form):
 def test_bool_and_counts(device):
     hold_scatter(device, "points", "set", "bool", 1)
     hold_scatter(device, "rows", "add", "i32", 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_every_8_bit_float_is_moved_and_chosen_unchanged(device, name):
+    x = np.arange(256, dtype=np.uint8).view(getattr(ml_dtypes, name)).reshape(8, 32)
+    rows = np.array([5, 0, 7, 2], np.int32)
+
+    def moved(x, rows):
+        swapped = hlo.scatter(x, hlo.gather(x, a=7 - rows), a=rows)
+        return hlo.transpose(swapped, "b a"), hlo.select(x < 0, -x, x)
+
+    wide = x.astype(np.float32)
+    swapped = wide.copy()
+    swapped[rows] = wide[7 - rows]
+    results = cg.jit(moved, device=device, x="a b", rows="i")(x, rows)
+    for found, expected in zip(results, (swapped.T, abs(wide)), strict=True):
+        assert found.dtype == x.dtype
+        np.testing.assert_array_equal(found.astype(np.float32), expected)
 
 
 @pytest.mark.long

@@ -19,7 +19,7 @@ from cancho_gpu.ir.elementwise import ELEMENTWISE
 from cancho_gpu.ir.index import SIZE_MAX, Index, index
 from cancho_gpu.ir.packed_array import Packed
 from cancho_gpu.ir.tile import Precondition
-from cancho_gpu.ir.types import BF16, BOOL, F32, F64, I32, DType, HostArray
+from cancho_gpu.ir.types import BOOL, F32, F64, I32, DType, HostArray
 from cancho_gpu.runtime.tensors.dlpack import element_type
 
 COMBINERS = ("set", "add", "min", "max", "multiply")  # what a scatter can do with an update
@@ -198,9 +198,8 @@ def _map(*operands: Node, function: str, dtype: DType | None = None) -> ValueTyp
         return ValueType(last, shape)
     op = ELEMENTWISE[function]
     require(len(operands) == op.arity and operands[0].dtype is last, "the types differ", "type")
-    require(
-        op.takes.admits(F32 if last is BF16 else last), f"it takes {op.takes}, not {last}", "type"
-    )
+    is_taken = op.takes.admits(F32 if last.is_storage_only else last)
+    require(is_taken, f"it takes {op.takes}, not {last}", "type")
     return ValueType(BOOL if op.compares else last, shape)
 
 

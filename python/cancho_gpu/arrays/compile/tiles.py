@@ -10,7 +10,7 @@ from cancho_gpu.arrays.compile.chx_writer import ChxWriter, Frame, Value, extent
 from cancho_gpu.arrays.graph import Node
 from cancho_gpu.ir.elementwise import ELEMENTWISE, OPERATORS
 from cancho_gpu.ir.index import Index, Var
-from cancho_gpu.ir.types import BF16, BOOL, F32, I32, U64, DType
+from cancho_gpu.ir.types import BOOL, F32, I32, U64, DType
 
 SCALAR: Frame = (None, None)
 
@@ -26,8 +26,8 @@ _SWAPPED = {
 
 
 def register_dtype(dtype: DType) -> DType:
-    """The type that a value is held in. bf16 has no arithmetic, so it is rounded f32."""
-    return F32 if dtype is BF16 else dtype
+    """The type that a value is held in. One that has no arithmetic is rounded f32."""
+    return F32 if dtype.is_storage_only else dtype
 
 
 def joint_frame(*values: Value) -> Frame:
@@ -147,13 +147,11 @@ def apply_map(tiles: TileWriter, node: Node, operands: Sequence[Value]) -> Value
     first = operands[0]
     if function == "copy":
         return first
-    if function == "bitcast" and node.operands[0].dtype is BF16:
-        operands = [tiles.apply("cast", first, dtype=BF16)]
+    if function == "bitcast" and node.operands[0].dtype.is_storage_only:
+        operands = [tiles.apply("cast", first, dtype=node.operands[0].dtype)]
     value = tiles.apply(function, *operands, dtype=node.dtype)
-    if node.dtype is BF16 and function != "where":
-        value = tiles.apply(
-            "cast", tiles.apply("cast", value, dtype=BF16), dtype=register_dtype(BF16)
-        )
+    if node.dtype.is_storage_only and function != "where":
+        value = tiles.apply("cast", tiles.apply("cast", value, dtype=node.dtype), dtype=F32)
     if function == "cast":
         value.zero_padded = first.zero_padded
     return value
