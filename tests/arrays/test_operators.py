@@ -197,21 +197,50 @@ CASES["conv_transpose2d"] = lambda draw: _conv_transpose(draw, "h w", functional
 
 def _resize(draw, method, **options):
     for axis in "hw":
-        draw.length(axis, 2, 30, fixed="antialias" in options)
+        draw.length(axis, 2, 30, fixed="antialias" in options or method == "area")
     draw.length("c", 1, 3)
     x = draw.array("c h w", dtype := draw.dtype(FLOATS))
     sizes = {axis: draw.dice.randint(2, 40) for axis in "hw"}
-    mode = method if "nearest" in method else f"bi{method}"
+    mode = f"bi{method}" if method in ("linear", "cubic") else method
     expected = functional.interpolate(x[None], [*sizes.values()], mode=mode, **options)[0]
     return lambda x: ops.resize(x, sizes, method, **options), (expected, "c h w", dtype)
 
 
-for _method in ("nearest", "nearest-exact", "linear", "cubic"):
+for _method in ("nearest", "nearest-exact", "linear", "cubic", "area"):
     CASES[_method] = lambda draw, method=_method: _resize(draw, method)
 for _option in ("align_corners", "antialias"):
     CASES[_option] = lambda draw, option=_option: _resize(
         draw, draw.dice.choice(["linear", "cubic"]), **{option: True}
     )
+CASES["aligned_antialias"] = lambda draw: _resize(draw, "cubic", align_corners=True, antialias=True)
+
+
+def _map_coordinates(draw, mode):
+    height, width = draw.length("h", 2, 9), draw.length("w", 2, 9)
+    draw.length("c", 1, 3), draw.length("p", 1, 40)
+    x = draw.array("c h w", dtype := draw.dtype(FLOATS))
+    rows, columns = draw.array("p", "f32"), draw.array("p", "f32")
+    method = draw.dice.choice(["nearest", "linear", "cubic"])
+    is_aligned = mode != "symmetric"
+    grid = [
+        (place * 8 + 1 - size) / (size - is_aligned)
+        for place, size in ((columns, width), (rows, height))
+    ]
+    expected = functional.grid_sample(
+        x[None],
+        torch.stack(grid, -1)[None, None],
+        method if method == "nearest" else f"bi{method}",
+        {"constant": "zeros", "edge": "border"}.get(mode, "reflection"),
+        is_aligned,
+    )
+    return (
+        lambda x, h, w: ops.map_coordinates(x, {"h": h * 4, "w": w * 4}, method, mode),
+        (expected[0, :, 0], "c p", dtype),
+    )
+
+
+for _mode in ("constant", "edge", "reflect", "symmetric"):
+    CASES[f"map_coordinates_{_mode}"] = lambda draw, mode=_mode: _map_coordinates(draw, mode)
 
 
 @case

@@ -66,7 +66,7 @@ from cancho_gpu.ops.reductions import (
     var,
     vector_norm,
 )
-from cancho_gpu.ops.resizing import resize
+from cancho_gpu.ops.resizing import map_coordinates, resize
 from cancho_gpu.ops.selecting import clip, isinf, isnan, one_hot, searchsorted, tril, triu, where
 from cancho_gpu.ops.sorting import top_k
 from cancho_gpu.ops.special import digamma, erfc, erfinv, lgamma
@@ -137,6 +137,7 @@ __all__ = [
     "logcumsumexp",
     "logit",
     "logsumexp",
+    "map_coordinates",
     "matmul",
     "max",
     "max_pool",

@@ -79,14 +79,14 @@ def activated(x: Array, code: int, choices: Sequence[Callable[[Array], Array]]) 
     return choices[code](x)
 
 
-def _require_math_type(cube_math_type: int) -> None:
+def require_math_type(cube_math_type: int) -> None:
     require(cube_math_type in (0, 1), f"`cube_math_type` is 0 or 1, not {cube_math_type}")
 
 
 @operator("Matmul")
 def matmul(a: Stored, b: Stored, out: Out, cube_math_type: Int8) -> Array:
     """`torch.matmul`"""
-    _require_math_type(cube_math_type)
+    require_math_type(cube_math_type)
     return matrix_product(a, b)
 
 
@@ -171,7 +171,7 @@ def gemm(
     cube_math_type: Int8,
 ) -> Array:
     """`alpha * a @ b + beta * c`, with `a` or `b` transposed first"""
-    _require_math_type(cube_math_type)
+    require_math_type(cube_math_type)
     product = mm(_transposed(a, trans_a), _transposed(b, trans_b), out)
     if c is not None:
         return _scaled_sum(c, product, beta, alpha)
