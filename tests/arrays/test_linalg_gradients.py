@@ -54,6 +54,15 @@ FUNCTIONS = {
         lambda t, a: (t.linalg.det(a), t.linalg.slogdet(a)[1]),
     ),
     "inv": (linalg.inv, lambda t, a: t.linalg.inv(a)),
+    "pinv": (linalg.pinv, lambda t, a: t.linalg.pinv(a)),
+    "power": (
+        lambda a: [linalg.matrix_power(a, n) for n in (3, -2)],
+        lambda t, a: [t.linalg.matrix_power(a, n) for n in (3, -2)],
+    ),
+    "exp": (
+        lambda a: linalg.matrix_exp(6 * (a - a.rename(i="j", j="i"))),
+        lambda t, a: t.linalg.matrix_exp(6 * (a - a.mT)),
+    ),
     "eigh": (
         lambda a: [*squares(linalg.eigh(a)), linalg.eigvalsh(a)],
         lambda t, a: [*squares(t.linalg.eigh(a)), t.linalg.eigvalsh(a)],
@@ -87,14 +96,16 @@ def their_loss(name, torch):
 
 def matrices(name, m, n):
     a = normal(2, m, n, dtype="f64") / np.sqrt(n)
-    return a @ a.mT + np.eye(n) if name in ("cholesky", "eigh", "triangular", "inv") else a
+    return a @ a.mT + np.eye(n) if name in ("cholesky", "eigh", "triangular", "inv", "power") else a
 
 
 @pytest.mark.parametrize(
     ("name", "m", "n"),
     [
         *((name, 4, 4) for name in ("cholesky", "triangular", "det", "inv", "eigh", "fft")),
-        *((name, *shape) for name in ("lu", "qr") for shape in ((5, 3), (3, 5))),
+        *((name, *shape) for name in ("lu", "qr", "pinv") for shape in ((5, 3), (3, 5))),
+        ("power", 4, 4),
+        ("exp", 4, 4),
         ("svd", 3, 5),
         ("svd", 5, 3),
         ("solve", 18, 18),

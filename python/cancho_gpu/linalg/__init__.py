@@ -8,12 +8,14 @@ failed, or 1 if an iteration did not converge.
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import Any
 
 from cancho_gpu import hlo
 from cancho_gpu.arrays.array import Array, Axes, with_axes
 from cancho_gpu.arrays.jit import operator
-from cancho_gpu.linalg import orthogonal, stacks, systems
+from cancho_gpu.diagnostics import Refusal
+from cancho_gpu.linalg import functions, orthogonal, stacks, systems
 from cancho_gpu.linalg.operands import MatrixOperand
 
 __all__ = [
@@ -23,6 +25,9 @@ __all__ = [
     "eigvalsh",
     "inv",
     "lu",
+    "matrix_exp",
+    "matrix_power",
+    "pinv",
     "qr",
     "slogdet",
     "solve",
@@ -175,3 +180,34 @@ def svdvals(a: Array, axes: Axes | None = None, *, inner: str = "k", status: boo
     m, n = stacks.sizes(x.stack)
     values, code = orthogonal.svd(x.stack if m >= n else stacks.transposed(x.stack), False, False)
     return x.returned([x.result(values, x.new_axis(inner))], code if status else None)
+
+
+@operator
+def pinv(a: Array, axes: Axes | None = None, *, status: bool = False) -> Any:
+    """The pseudo-inverse, with its rows along a's column axis. A singular value counts as 0 unless
+    it exceeds the greatest, times the longer side, times the precision of the computation."""
+    x = MatrixOperand(a, axes)
+    inverse, code = functions.pseudo_inverse(x.stack)
+    return x.returned([x.result(inverse, x.column, x.row)], code if status else None)
+
+
+@operator
+def matrix_power(a: Array, exponent: int, axes: Axes | None = None, *, status: bool = False) -> Any:
+    """a to a whole power. A negative one is a power of the inverse."""
+    if not isinstance(exponent, Integral):
+        raise Refusal("usage", f"a matrix's exponent is a Python integer, not {exponent!r:.40}")
+    x = MatrixOperand(a, axes, square=True)
+    base, code = x.stack, stacks.with_input_checked(x.stack, 0)
+    if exponent < 0:
+        base, code = systems.solve(base, stacks.identity(base, *stacks.sizes(base)))
+        code = stacks.with_input_checked(x.stack, code)
+    power = systems.poisoned(code, functions.power(base, abs(int(exponent))))
+    return x.returned([x.result(power, x.row, x.column)], code if status else None)
+
+
+@operator
+def matrix_exp(a: Array, axes: Axes | None = None) -> Array:
+    """The matrix exponential, I + a + a² / 2 + …"""
+    x = MatrixOperand(a, axes, square=True)
+    code = stacks.with_input_checked(x.stack, 0)
+    return x.result(systems.poisoned(code, functions.exponential(x.stack)), x.row, x.column)

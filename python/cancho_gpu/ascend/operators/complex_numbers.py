@@ -13,7 +13,7 @@ from cancho_gpu.ascend.positional import broadcast, promoted
 from cancho_gpu.ascend.table import operator
 
 
-def _parts(x: Array) -> list[Array]:
+def parts_of(x: Array) -> list[Array]:
     require(x.shape[-1:] == (2,), "the last dimension must have length 2")
     return [hlo.slice(x, **{x.axes[-1]: part}) for part in (0, 1)]
 
@@ -35,11 +35,11 @@ def from_polar(magnitude: Tensor, angle: Tensor, out: Out) -> Array:
 @operator("Real")
 def real_part(x: Tensor, out: Out) -> Array:
     """`torch.real`"""
-    return _parts(x)[0]
+    return parts_of(x)[0]
 
 
 @operator("AngleV2")
 def angle_of(x: Tensor, out: Out) -> Array:
     """`torch.angle`"""
-    real, imaginary = _parts(x)
+    real, imaginary = parts_of(x)
     return hlo.atan2(imaginary, real)
