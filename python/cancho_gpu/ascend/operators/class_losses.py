@@ -47,7 +47,8 @@ def _distribution(target: Array, x: Array) -> Array:
 
 
 def _classes(x: Array) -> Array:
-    return hlo.iota(**{"class": length(x, "class")})
+    """The class of each element."""
+    return with_axes(hlo.iota(**{"class": length(x, "class")}), x._lengths)
 
 
 def _at(x: Array, labels: Array) -> Array:
@@ -102,7 +103,7 @@ def nll_loss_backward(
     labels, counts, weights = _weighted_labels(x, target, weight, ignore_index)
     total = hlo.convert(fitted(total_weight, (), "total_weight"), type_of(x))
     slopes = -weights * spread_gradient(grad_out, weights, reduction, total)
-    is_target = (with_axes(labels, x._lengths) == _classes(x)) & counts
+    is_target = (_classes(x) == labels) & counts
     return hlo.select(is_target, slopes, 0)
 
 
@@ -156,7 +157,7 @@ def multi_margin_loss(
     x = _rows_of_scores(x)
     labels = checked_indices(_labels(target, x), length(x, "class"))
     shortfalls = ops.relu(x - _at(x, labels) + margin) ** int(p)
-    losses = ops.mean(hlo.select(labels == _classes(x), 0, shortfalls), "class")
+    losses = ops.mean(hlo.select(_classes(x) == labels, 0, shortfalls), "class")
     return reduced_loss(losses, reduction)
 
 
@@ -171,7 +172,9 @@ def multilabel_margin_loss(
     require_all(target >= -1, "a target is a class, or -1 to end its row")
     counts = ops.cummin(target, "label") >= 0
     labels = checked_indices(hlo.select(counts, target, 0), length(x, "class"))
-    is_label = ops.any(counts & (labels == _classes(x)), "label")
-    shortfalls = hlo.select(counts & ~is_label, ops.relu(x - _at(x, labels) + 1), 0)
+    pairs = with_axes(x, x._lengths | labels._lengths)
+    is_label = ops.any((_classes(pairs) == labels) & counts, "label")
+    shortfalls = ops.relu(pairs - _at(x, labels) + 1)
+    shortfalls = hlo.select(is_label, 0, hlo.select(counts, shortfalls, 0))
     losses = ops.sum(shortfalls, "label class") / length(x, "class")
     return [reduced_loss(losses, reduction), is_label]

@@ -46,9 +46,9 @@ class _Lattice:
         frames = _checked_lengths(frames, "input_lengths", batch, times)
         labels = _checked_lengths(labels, "target_lengths", batch, room)
 
-        self.state = hlo.iota(state=2 * room + 1)
+        self.state = hlo.broadcast_in_dim(hlo.iota(state=2 * room + 1), batch=batch)
         self.last_state = 2 * labels
-        self.is_running = hlo.iota(time=times) < frames
+        self.is_running = hlo.broadcast_in_dim(frames, time=times) > hlo.iota(time=times)
         position = self.state // 2
         if targets.ndim == 1:
             require_all(ops.sum(labels, "batch") <= room, "`target_lengths` sum to over `targets`")

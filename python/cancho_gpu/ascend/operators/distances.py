@@ -26,6 +26,11 @@ def _point_sets(x: Array, other: Array) -> tuple[Array, Array]:
     return named(x, "... point coordinate"), named(other, "... other coordinate")
 
 
+def _differences(x: Array, other: Array) -> Array:
+    """Each point less each of the others."""
+    return hlo.broadcast_in_dim(x, other=length(other, "other")) - other
+
+
 def _norm(differences: Array, p: float) -> Array:
     require(p >= 0, f"`p` cannot be {p}")
     return ops.vector_norm(differences, "coordinate", p)
@@ -41,7 +46,7 @@ def _matching(x: Array, like: Array, name: str) -> Array:
 def cdist(x: Tensor, other: Tensor, p: float, out: Out) -> Array:
     """`torch.cdist`"""
     x, other = _point_sets(x, other)
-    return with_axes(_norm(x - other, p), [*x.axes[:-1], "other"])
+    return with_axes(_norm(_differences(x, other), p), [*x.axes[:-1], "other"])
 
 
 @operator("CdistBackward")
@@ -53,12 +58,13 @@ def cdist_backward(
     exact = cdist(x, other, p, grad_x)
     grad_out = _matching(grad_out, exact, "grad_out")
     distances = _matching(distances, exact, "distances")
-    size = abs(x - other)
+    differences = _differences(x, other)
+    size = abs(differences)
     if math.isinf(p):  # rounded distances would equal no difference
         slope = hlo.convert(size == exact, type_of(x))
     else:
         slope = hlo.select((size == 0) | (p == 0), 0, (size / distances) ** (p - 1))
-    return with_axes(ops.sum(hlo.sign(x - other) * slope * grad_out, "other"), x.axes)
+    return with_axes(ops.sum(hlo.sign(differences) * slope * grad_out, "other"), x.axes)
 
 
 @operator("Pdist")

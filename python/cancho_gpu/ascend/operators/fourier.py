@@ -77,7 +77,7 @@ def short_time_transform(x: Tensor, n: int, hop: int, window: Tensor | None, out
     require(n <= samples, f"a frame of {n} is longer than the signal of {samples}")
     require(hop > 0, f"`hop` cannot be {hop}")
     starts = hlo.iota(frame=(samples - n) // hop + 1) * hop
-    frames = hlo.gather(x, time=starts + hlo.iota(sample=n))
+    frames = hlo.gather(x, time=hlo.broadcast_in_dim(starts, sample=n) + hlo.iota(sample=n))
     if window is not None:
         window = hlo.convert(named(window, "sample"), type_of(x))
         spare = n - length(window, "sample")

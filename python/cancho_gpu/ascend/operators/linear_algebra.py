@@ -73,24 +73,24 @@ def lu_factor(a: Tensor, factors: Out, pivots: Out) -> list[Array]:
     return [operand.result(both, "row", "column"), operand.result(exchanged, "step") + 1]
 
 
+def _rows_in_order(x: Array, order: Array) -> Array:
+    return with_axes(hlo.gather(x, row=order.rename(row="new")).rename(new="row"), x.axes)
+
+
 def _order_of_rows(pivots: Array, a: Array) -> Array:
     """The order that LAPACK's exchanges, one after another, leave the rows of a in."""
     require(type_of(pivots).is_integer, f"pivots are integers, not {type_of(pivots)}")
     rows = length(a, "row")
     require(pivots.shape[-1:] == (rows,), f"a matrix needs {rows} pivots")
     pivots = named(checked_indices(expanded(pivots, a.shape[:-1]) - 1, rows), "... step")
-    place = hlo.iota(row=rows)
+    place = with_axes(hlo.iota(row=rows), {axis: a._lengths[axis] for axis in a.axes[:-1]})
 
     def exchange(order: Array, pair: Sequence[Array]) -> tuple[Array, tuple[()]]:
         here, there = pair
         source = hlo.select(place == here, there, hlo.select(place == there, here, place))
-        return with_axes(
-            hlo.gather(order, row=source.rename(row="new")).rename(new="row"), axes
-        ), ()
+        return _rows_in_order(order, source), ()
 
-    axes = a.axes[:-1]
-    first = with_axes(place, {axis: a._lengths[axis] for axis in axes})
-    order: Array = hlo.scan(exchange, first, [hlo.iota(step=rows), pivots], "step")[0]
+    order: Array = hlo.scan(exchange, place, [hlo.iota(step=rows), pivots], "step")[0]
     return order
 
 
@@ -98,8 +98,7 @@ def _order_of_rows(pivots: Array, a: Array) -> Array:
 def lu_solve(factors: Tensor, pivots: Tensor, b: Tensor, out: Out) -> Array:
     """`torch.linalg.lu_solve`"""
     a, b = _system(square_matrices(factors), b)
-    order = _order_of_rows(pivots, a).rename(row="new")
-    b = with_axes(hlo.gather(b, row=order).rename(new="row"), b.axes)
+    b = _rows_in_order(b, _order_of_rows(pivots, a))
     b = linalg.solve_triangular(a, b, lower=True, unit_diagonal=True).rename(column="row")
     return _unless_failed(linalg.solve_triangular(a, b, lower=False, status=True), _SINGULAR)[0]
 

@@ -34,6 +34,6 @@ def unpack_signs(x: Tensor, out: Out) -> Array:
     packed, count = hlo.convert(named(flattened(x), "byte"), "i32"), math.prod(out.shape)
     needed = -(-count // 8)
     require(length(packed, "byte") == needed, f"{count} signs are packed in {needed} bytes")
-    bits = hlo.shift_right_logical(packed, hlo.iota(bit=8)) & 1
-    signs = named(flattened(1 - 2 * bits), "element")
+    bits = hlo.shift_right_logical(hlo.broadcast_in_dim(packed, bit=8), hlo.iota(bit=8)) & 1
+    signs = named(flattened(hlo.transpose(1 - 2 * bits, "byte bit")), "element")
     return reshaped(hlo.slice(signs, element=(0, count)), out.shape)
