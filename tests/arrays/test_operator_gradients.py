@@ -96,6 +96,20 @@ SMOOTH = {
         lambda x, y: ops.resize(x, {"b": 7}) * ops.resize(y, {"b": 7}, "nearest"),
         lambda x, y: (f.interpolate(x[None], 7, mode="linear") * f.interpolate(y[None], 7))[0],
     ),
+    "running_logs": (lambda x, y: ops.logcumsumexp(x, "b"), lambda x, y: x.logcumsumexp(1)),
+    "vector_norms": (
+        lambda x, y: ops.vector_norm(x, "b") * ops.vector_norm(y, "b", 3),
+        lambda x, y: x.norm(2, 1) * y.norm(3, 1),
+        "a",
+    ),
+    "inverse_functions": (
+        lambda x, y: ops.asin(hlo.sine(x) / 2) * ops.atan(y) + ops.asinh(x) * ops.hypot(x, y),
+        lambda x, y: (x.sin() / 2).asin() * y.atan() + x.asinh() * x.hypot(y),
+    ),
+    "tails": (
+        lambda x, y: ops.erfc(x) * ops.log_sigmoid(y) + ops.logaddexp(x, y),
+        lambda x, y: x.erfc() * f.logsigmoid(y) + x.logaddexp(y),
+    ),
     "running_extremes": (
         lambda x, y: ops.cummax(x, "b") * ops.cummin(y, "a"),
         lambda x, y: x.cummax(1)[0] * y.cummin(0)[0],
