@@ -42,6 +42,7 @@ class OperatorTrace:
     arguments: list[Argument] = field(default_factory=list)
     checks: list[tuple[Array, str]] = field(default_factory=list)
     exchanges: list[PendingExchange] = field(default_factory=list)
+    has_f64: bool = False  # whether the device has
 
     def add_argument(self, name: str, dtype: DType, shape: tuple[object, ...]) -> Array:
         lengths = tuple(map(as_index, shape))

@@ -60,7 +60,7 @@ class _OperatorTracer:
     def __init__(self, entry: AclOperator, values: Values, has_f64: bool) -> None:
         self._entry, self._values = entry, values
         self.count = _common_count(entry, values)
-        self.trace = OperatorTrace()
+        self.trace = OperatorTrace(has_f64=has_f64)
         self.sources: list[TensorArgument | NumberArgument] = []
         self.outputs: list[TensorArgument] = []
         types = [x.dtype for _, x in _tensors(entry, values)]

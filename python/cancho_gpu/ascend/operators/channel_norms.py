@@ -1,7 +1,7 @@
 """Norms over channels.
 
 x is `[batch, channel, ...]`, and `gamma` and `beta` have one element for each channel. `rstd` is
-`1 / sqrt(variance + eps)`.
+`1 / sqrt(variance + eps)`. The group and instance norms compute in the type that `LayerNorm` does.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import math
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import Array
 from cancho_gpu.ascend.failures import require
-from cancho_gpu.ascend.kinds import Double, InOut, Out, Tensor
-from cancho_gpu.ascend.operators.norms import statistics
+from cancho_gpu.ascend.kinds import Double, InOut, Out, Stored, Tensor
+from cancho_gpu.ascend.operators.norms import statistics, with_spare_digits
 from cancho_gpu.ascend.positional import length, named, reshaped, shape_of, type_of
 from cancho_gpu.ascend.table import operator
 from cancho_gpu.ascend.variants import variant
@@ -53,15 +53,16 @@ def _group_norm(
     x: Array, gamma: Array | None, beta: Array | None, groups: int, eps: Array
 ) -> list[Array]:
     """The result, the mean and `rstd`."""
-    flat, (gamma, beta) = _by_channel(x), _weights(gamma, beta)
+    flat, (gamma, beta) = _by_channel(with_spare_digits(x)), _weights(gamma, beta)
+    eps = hlo.convert(eps, type_of(flat))
     moments = statistics(_grouped(flat, groups), _OF_A_GROUP, eps)
     normal = ops.group_norm(flat, "channel", groups, "place", gamma, beta, eps)
-    return [reshaped(normal, shape_of(x)), *moments]
+    return [hlo.convert(y, type_of(x).compute) for y in (reshaped(normal, shape_of(x)), *moments)]
 
 
 @operator("GroupNorm")
 def group_norm(
-    x: Tensor, gamma: Tensor | None, beta: Tensor | None, groups: int, eps: Double, out: Out
+    x: Stored, gamma: Tensor | None, beta: Tensor | None, groups: int, eps: Double, out: Out
 ) -> Array:
     """`torch.nn.functional.group_norm`"""
     return _group_norm(x, gamma, beta, groups, eps)[0]
@@ -69,7 +70,7 @@ def group_norm(
 
 @operator("InstanceNorm")
 def instance_norm(
-    x: Tensor, gamma: Tensor | None, beta: Tensor | None, eps: Double, out: Out
+    x: Stored, gamma: Tensor | None, beta: Tensor | None, eps: Double, out: Out
 ) -> Array:
     """`torch.nn.functional.instance_norm`"""
     return group_norm(x, gamma, beta, length(_by_channel(x), "channel"), eps, out)
@@ -77,7 +78,7 @@ def instance_norm(
 
 @operator("GroupNormSiluV2")
 def group_norm_silu(
-    x: Tensor,
+    x: Stored,
     gamma: Tensor | None,
     beta: Tensor | None,
     groups: int,
@@ -94,7 +95,7 @@ def group_norm_silu(
 
 @operator("GroupNormSwish")
 def group_norm_swish(
-    x: Tensor,
+    x: Stored,
     gamma: Tensor | None,
     beta: Tensor | None,
     groups: int,

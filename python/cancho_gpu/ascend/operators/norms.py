@@ -1,7 +1,8 @@
 """Norms over the last dimensions.
 
 `gamma` and `beta` have the shape of the dimensions that are normalised: the last, if neither they
-nor a `shape` say otherwise. `rstd` is `1 / sqrt(variance + eps)`.
+nor a `shape` say otherwise. `rstd` is `1 / sqrt(variance + eps)`. On a device that has f64,
+`LayerNorm` computes f32 tensors in it, so that results near 0 keep their relative accuracy.
 """
 
 from __future__ import annotations
@@ -10,12 +11,15 @@ import math
 
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import Array, Axes
+from cancho_gpu.ascend.effects import current_trace
 from cancho_gpu.ascend.failures import require
-from cancho_gpu.ascend.kinds import Double, Ints, Out, Tensor
-from cancho_gpu.ascend.positional import axis_at, expanded, shape_of
+from cancho_gpu.ascend.kinds import Double, Ints, Out, Stored, Tensor
+from cancho_gpu.ascend.positional import axis_at, expanded, shape_of, type_of
 from cancho_gpu.ascend.table import operator
 from cancho_gpu.ascend.variants import backward, in_place, variant
 from cancho_gpu.diagnostics import listed
+from cancho_gpu.ir.types import F32, F64
+from cancho_gpu.ops.precision import widened
 
 
 def _last_axes(x: Array, shape: tuple[int, ...] | None, *weights: Array | None) -> tuple[str, ...]:
@@ -25,6 +29,12 @@ def _last_axes(x: Array, shape: tuple[int, ...] | None, *weights: Array | None) 
         is_fit = each and each == shapes[0] == x.shape[-len(each) :]
         require(is_fit, f"{listed(each or ())} is not the shape to normalise in {listed(x.shape)}")
     return x.axes[-len(shapes[0] or ()) :] if shapes else (axis_at(x, -1),)
+
+
+def with_spare_digits(x: Array) -> Array:
+    """Stored floats in a wider type than their own, if the device has one."""
+    is_doubled = type_of(x) is F32 and current_trace.get().has_f64
+    return hlo.convert(x, F64) if is_doubled else widened(x)
 
 
 def statistics(x: Array, axes: Axes, eps: Array) -> list[Array]:
@@ -87,7 +97,7 @@ backward("RmsNormGrad RmsNormBackward", rms_norm, "grad_out x gamma eps grad_x g
 
 @operator("LayerNorm")
 def layer_norm(
-    x: Tensor,
+    x: Stored,
     shape: Ints | None,
     gamma: Tensor | None,
     beta: Tensor | None,
@@ -97,13 +107,15 @@ def layer_norm(
     rstd: Out | None,
 ) -> list[Array]:
     """`torch.native_layer_norm`"""
-    axes = _last_axes(x, shape, gamma, beta)
-    return [ops.layer_norm(x, axes, gamma, beta, eps), *statistics(x, axes, eps)]
+    axes, wide = _last_axes(x, shape, gamma, beta), with_spare_digits(x)
+    eps = hlo.convert(eps, type_of(wide))
+    results = ops.layer_norm(wide, axes, gamma, beta, eps), *statistics(wide, axes, eps)
+    return [hlo.convert(each, type_of(x).compute) for each in results]
 
 
 @operator("LayerNormWithImplMode")
 def layer_norm_with_mode(
-    x: Tensor,
+    x: Stored,
     shape: Ints | None,
     gamma: Tensor | None,
     beta: Tensor | None,
