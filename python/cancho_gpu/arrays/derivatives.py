@@ -122,13 +122,13 @@ def _with_rule(function: Callable[P, T], **rule: Any) -> Callable[P, T]:
         own = [variable(node) if _may_vary(node) else node for node in given]
         start = next_serial()
         with differentiating(False):
-            result = function(*with_nodes(bound.args, own), **bound.kwargs)  # type: ignore[call-arg]
+            result = function(*with_nodes(bound.args, own), **bound.kwargs)
         values = nodes_in(result)
         if not any(value.dtype.is_float for value in values):
             return result
         used = topological_order(values, lambda n: n.operands if n.serial > start else ())
         captured = [n for n in used if n.serial < start and n not in own and _may_vary(n)]
-        with_options = {
+        with_options: dict[str, Any] = {
             key: functools.partial(value, **bound.kwargs) if callable(value) else value
             for key, value in rule.items()
         }

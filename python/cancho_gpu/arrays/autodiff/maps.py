@@ -41,7 +41,8 @@ _LINEAR: dict[str, Sequence[Partial | None]] = {
     "where": [None, lambda g, y, c, *_: select(c, g, 0), lambda g, y, c, *_: select(c, 0, g)],
     **dict.fromkeys(("step", "round", "floor"), (None,)),
 }
-_PARTIALS: dict[str, Sequence[Partial | None]] = _LINEAR | {
+_PARTIALS: dict[str, Sequence[Partial | None]] = {
+    **_LINEAR,
     "mul": [lambda g, y, a, b: g * b, lambda g, y, a, b: g * a],
     "divide": [lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)],
     "fma": [lambda g, y, a, b, c: g * b, lambda g, y, a, b, c: g * a, lambda g, *_: g],

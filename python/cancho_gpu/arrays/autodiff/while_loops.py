@@ -10,6 +10,7 @@ that repeats about n log₂(n) / 2 of them.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from cancho_gpu.arrays.array import Array, as_array
 from cancho_gpu.arrays.autodiff.passes import loop_invariants
@@ -73,7 +74,7 @@ class _WhileLoop:
         return named(done), rest[: self.count], rest[self.count :]
 
 
-def _in_slot(x: Node) -> dict[str, object]:
+def _in_slot(x: Node) -> dict[str, Any]:
     return {"along": (None, *range(len(x.shape) - 1)), "picked": (0,), "places": ((),)}
 
 
@@ -95,10 +96,11 @@ def _loop_backward(visit: Visit, cotangents: Linear) -> Linear:
         return [None] * len(visit.varies)
 
     def step(_: Node, left: Node, *rest: Node) -> Nodes:
-        slots, own = rest[:count], by_position(needed, rest[count:])
+        own = by_position(needed, rest[count:])
         before = named(left) - 1
         prefix = named(left) & before
-        _, state, slots = loop.checkpointed(prefix, _restored(slots, prefix), slots, before)
+        start = _restored(rest[:count], prefix)
+        state, slots = loop.checkpointed(prefix, start, rest[:count], before)[1:]
         given = {n: g for n, g in own.items() if n < count}
         sums = {n: g for n, g in own.items() if n >= count}
         found = turn.pull_back([*state, *loop.invariants], given, sums)

@@ -79,8 +79,8 @@ class FusedKernelWriter:
     def _tile_results(self, shape: Lengths) -> None:
         """Cuts the results into tiles, and finds the coordinates of a tile's elements."""
         axes = self.tiling.axes(shape)
-        lengths = (index(1) if axis is None else shape[axis] for axis in axes)
-        found = self.tiling.widths(*lengths, volume(shape), is_gpu=self.is_gpu)
+        rows, columns = (index(1) if axis is None else shape[axis] for axis in axes)
+        found = self.tiling.widths(rows, columns, volume(shape), is_gpu=self.is_gpu)
         widths = dict(zip(axes, found, strict=True))
         row, column = (self.lane(widths[axis]) for axis in axes)
         self.frame: Frame = (row, column)
