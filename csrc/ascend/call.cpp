@@ -19,6 +19,10 @@ Call::Call(std::string_view name, uint64_t run_time_parameters)
     write(name);
 }
 
+bool Call::is_next_run_time() const {
+    return arguments_ < 64 && (run_time_parameters_ >> arguments_ & 1);
+}
+
 void Call::begin_argument() {
     signature_ += ',';
     ++arguments_;
@@ -107,12 +111,17 @@ void Call::add(const aclIntArray* array) {
 }
 
 void Call::add(const Integers& integers) {
+    const bool is_run_time = is_next_run_time();
     begin_argument();
-    write(integers);
+    if (!is_run_time) return write(integers);
+    for (const int64_t integer : integers) executor_->numbers.emplace_back(integer);
+    signature_ += R"({"integers":)";
+    write(static_cast<int64_t>(integers.size()));
+    signature_ += '}';
 }
 
 void Call::add(const Number& number) {
-    const bool is_run_time = arguments_ < 64 && (run_time_parameters_ >> arguments_ & 1);
+    const bool is_run_time = is_next_run_time();
     begin_argument();
     if (is_run_time) {
         executor_->numbers.push_back(number);

@@ -33,6 +33,7 @@ class Call {
     std::shared_ptr<Executor> finish();
 
   private:
+    bool is_next_run_time() const;
     void begin_argument();
     void write(int64_t integer);
     void write(const Integers& integers);

@@ -26,6 +26,15 @@ class Execution {
         return step.type == ACL_DOUBLE ? write(number.real) : write(number.integer);
     }
 
+    void operator()(const Recipe::SetIntegers& step) {
+        const DeviceRange& target = slots_[step.slot];
+        Integers integers(target.bytes / sizeof(int64_t));
+        for (size_t at = 0; at < integers.size(); ++at) {
+            integers[at] = executor_.numbers[step.first + at].integer;
+        }
+        if (target.bytes) target.buffer->write(0, integers.data(), target.bytes);
+    }
+
     void operator()(const Recipe::Copy& step) {
         const DeviceRange &source = slots_[step.source], &target = slots_[step.target];
         target.buffer->copy(0, *source.buffer, source.offset + step.offset, target.bytes);

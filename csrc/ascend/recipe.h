@@ -29,6 +29,10 @@ struct Recipe {
         size_t slot, number;
         aclDataType type;  // ACL_FLOAT, ACL_DOUBLE or ACL_INT64
     };
+    // Fills a slot with the call's run-time numbers from `first` on, as 64-bit integers.
+    struct SetIntegers {
+        size_t slot, first;
+    };
     // Fills a slot from a part of another.
     struct Copy {
         size_t source, offset, target;
@@ -53,7 +57,7 @@ struct Recipe {
     };
 
     std::vector<size_t> scratch_bytes;
-    std::vector<std::variant<SetNumber, Copy, Run, Check, Exchange>> steps;
+    std::vector<std::variant<SetNumber, SetIntegers, Copy, Run, Check, Exchange>> steps;
 };
 
 }  // namespace cancho::ascend

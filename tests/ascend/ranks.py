@@ -131,12 +131,22 @@ def check_fused(rank, comm, count):
         ("MatmulAllReduceAddRmsNorm", normed(total + residual)),
         ("QuantMatmulAllReduceAddRmsNorm", normed(total * vector + residual)),
         ("MoeDistributeDispatch", dealt),
+        ("QuantAllReduce", x.sum(0)),
+        ("GroupedMatMulAllReduce", total),
+        ("GroupedMatMulAlltoAllv", np.concatenate(products[:, share])),
+        ("AlltoAllvGroupedMatMul", dealt @ weight[rank]),
     ][:count]:
         values = {key: torch.tensor(value).float() for key, value in given.items()}
         values |= {"comm": comm, "eps": 0.5, "out": torch.zeros(expected.shape), "total": None}
+        if "Grouped" in name:
+            values |= {"weight": values["weight"].repeat(2, 1, 1), "sizes": [1, 3], "ends": [1, 4]}
         np.testing.assert_allclose(
             client.run(name, values)["out"], expected, 1e-5, 1e-5, err_msg=name
         )
+    if count > 1:
+        codes = torch.tensor([[100, -100, 3], [90, -90, -5]], dtype=torch.int8)
+        values = {"x": codes[rank].clone(), "comm": comm, "out": codes[0] * 0}
+        assert client.run("QuantAllReduce", values)["out"].tolist() == [127, -128, -2]
 
 
 def joined(rank, file):

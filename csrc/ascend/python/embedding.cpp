@@ -109,6 +109,10 @@ NB_MODULE(_embedding, module) {
              [](Recipe& self, size_t slot, size_t number, int type) {
                  self.steps.emplace_back(Recipe::SetNumber{slot, number, aclDataType(type)});
              })
+        .def("set_integers",
+             [](Recipe& self, size_t slot, size_t first) {
+                 self.steps.emplace_back(Recipe::SetIntegers{slot, first});
+             })
         .def("copy",
              [](Recipe& self, size_t source, size_t offset, size_t target) {
                  self.steps.emplace_back(Recipe::Copy{source, offset, target});

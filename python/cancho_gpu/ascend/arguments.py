@@ -58,12 +58,16 @@ class TensorArgument(NamedTuple):
 
 
 class NumberArgument(NamedTuple):
-    """A number that a call gives at run time, by its position among those."""
+    """A number that a call gives at run time, or a vector of integers, by its position among all
+    those numbers."""
 
     position: int
     is_real: bool
+    shape: tuple[int, ...] = ()
 
     def __str__(self) -> str:
+        if self.shape:
+            return f"{self.shape[0]} integers"
         return "a real" if self.is_real else "an integer"
 
 
@@ -78,7 +82,12 @@ def element_type(code: int) -> DType:
 
 def parse_signature(text: str) -> tuple[str, list[Any], int]:
     """The operator's name, its arguments in order, and the count of tensors among them."""
-    slots, positions = itertools.count(), itertools.count()
+    slots, position = itertools.count(), 0
+
+    def numbers(is_real: bool, shape: tuple[int, ...]) -> NumberArgument:
+        nonlocal position
+        first, position = position, position + math.prod(shape)
+        return NumberArgument(first, is_real, shape)
 
     def decoded(tagged: dict[str, Any]) -> object:
         ((tag, value),) = tagged.items()
@@ -90,7 +99,9 @@ def parse_signature(text: str) -> tuple[str, list[Any], int]:
             require(x.is_dense or not x.encoding, f"a tensor of {x} must be dense")
             return x
         if tag == "number":
-            return NumberArgument(next(positions), value)
+            return numbers(value, ())
+        if tag == "integers":
+            return numbers(False, (value,))
         return (
             RankGroup(*value) if tag == "group" else struct.unpack("d", struct.pack("q", value))[0]
         )
@@ -113,7 +124,7 @@ def bound_arguments(entry: AclOperator, arguments: Sequence[Any]) -> Values:
                 is_held = any(getattr(x, "encoding", None) is encoding for x in arguments)
                 require(is_held, f"`{name}` is {encoding.name}, which no tensor of the call holds")
             value = None if value == UNDEFINED_TYPE else element_type(value)
-        elif kind.c_type == "const aclIntArray*":
+        elif kind.c_type == "const aclIntArray*" and isinstance(value, list):
             value = tuple(value)
         elif kind.c_type == "bool":
             value = bool(value)

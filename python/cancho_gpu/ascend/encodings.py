@@ -88,12 +88,14 @@ def _int4_codes(x: Array) -> Array:
     return ops.clip(hlo.convert(x, I32), -8, 7) & 15
 
 
+INT4 = Encoding("i4", I8, [*range(8), *range(-8, 0)], _int4_codes)
+POWERS_OF_TWO = Encoding(
+    "f8e8m0", F32, [2.0 ** (n - _BIAS) for n in range(255)] + [math.nan], _power_codes
+)
 # By their values of `aclDataType`.
 ENCODINGS = {
-    67: Encoding("i4", I8, [*range(8), *range(-8, 0)], _int4_codes),
-    70: Encoding(
-        "f8e8m0", F32, [2.0 ** (n - _BIAS) for n in range(255)] + [math.nan], _power_codes
-    ),
+    67: INT4,
+    70: POWERS_OF_TWO,
     72: _small_float(2, 3),
     73: _small_float(3, 2),
     74: _small_float(2, 1),

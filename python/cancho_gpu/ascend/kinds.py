@@ -11,6 +11,7 @@ from enum import Enum, auto
 from typing import Annotated, Any, NamedTuple, get_args
 
 from cancho_gpu.arrays.array import Array
+from cancho_gpu.ascend.encodings import Encoding
 from cancho_gpu.ir.types import DType
 
 
@@ -20,7 +21,7 @@ class ParameterRole(Enum):
     INPUT = auto()
     OUTPUT = auto()
     UPDATED = auto()  # a tensor that is read, and then written
-    NUMBER = auto()  # its value is given at run time, as an array of rank 0
+    NUMBER = auto()  # its value is given at run time, as an array
     FIXED = auto()  # its value is compiled in
 
 
@@ -47,6 +48,7 @@ class OutputSpec(NamedTuple):
 
     dtype: DType
     shape: tuple[int, ...]
+    encoding: Encoding | None = None  # then `dtype` is what it is encoded from
 
 
 class RankGroup(NamedTuple):
@@ -79,6 +81,7 @@ Scalar = Annotated[Array, ParameterKind("const aclScalar*", _NUMBER)]
 Double = Annotated[Array, ParameterKind("double", _NUMBER)]
 Float = Annotated[Array, ParameterKind("float", _NUMBER)]
 Integer = Annotated[Array, ParameterKind("int64_t", _NUMBER)]
+Integers = Annotated[Array, ParameterKind("const aclIntArray*", _NUMBER)]  # a vector of i64
 
 FixedScalar = Annotated[float, ParameterKind("const aclScalar*", _FIXED)]
 Ints = Annotated[tuple[int, ...], ParameterKind("const aclIntArray*", _FIXED)]

@@ -71,7 +71,9 @@ class RecipeWriter:
         if isinstance(source, TensorArgument):
             return source.slot
         slot = self._scratch(type_of(x), shape_of(x))
-        if source is not None:
+        if source is not None and source.shape:
+            self.recipe.set_integers(slot, source.position)
+        elif source is not None:
             self.recipe.set_number(slot, source.position, TYPE_CODES[type_of(x)])
         return slot
 

@@ -79,13 +79,14 @@ class _OperatorTracer:
             return [self._standing_for(name, kind, member) for member in value]
         if isinstance(value, NumberArgument):
             self.sources.append(value)
-            return self.trace.add_argument(name, self._number_type(kind, value.is_real), ())
+            dtype = I64 if value.shape else self._number_type(kind, value.is_real)
+            return self.trace.add_argument(name, dtype, value.shape)
         if kind.role is ParameterRole.NUMBER and value is not None:  # an attribute of the older API
             return as_array(value, self._number_type(kind, isinstance(value, float)))
         if not isinstance(value, TensorArgument):
             return value
         if not kind.is_read:
-            return OutputSpec(value.dtype, self._shape(value))
+            return OutputSpec(value.dtype, self._shape(value), value.encoding)
         self.sources.append(value)
         if value.encoding:
             stored = self.trace.add_argument(name, U8, (value.encoding.byte_count(value.count),))

@@ -12,6 +12,7 @@ from cancho_gpu.ascend.effects import CollectiveKind, exchange
 from cancho_gpu.ascend.failures import require
 from cancho_gpu.ascend.kinds import Group, Out, Tensor
 from cancho_gpu.ascend.positional import expanded, named, promoted, type_of
+from cancho_gpu.ascend.quantizing import rounded, summable
 from cancho_gpu.ascend.table import operator
 from cancho_gpu.ascend.variants import in_place, variant
 from cancho_gpu.ir.types import I32
@@ -169,6 +170,15 @@ def matmul_all_reduce_add_rms_norm(
     return _add_rms_norm(_collected(ALL_REDUCE, comm, x, weight, scale), residual, gamma, eps)
 
 
+@operator("QuantAllReduce")
+def quant_all_reduce(x: Tensor, comm: Group, out: Out) -> Array:
+    """The ranks' sum of quantised tensors that share a scale. It saturates in a narrow `out`"""
+    total = exchange(ALL_REDUCE, summable(named(x, "m ...")), comm)
+    if type_of(total).is_float or out.dtype.is_float or out.dtype.size >= 4:
+        return total
+    return rounded(real(total), out)
+
+
 @operator("MoeDistributeDispatch")
 def all_to_all(x: Tensor, comm: Group, out: Out) -> Array:
     """Sends `x[r]` of [ranks, capacity, width] to rank r, and puts what r sends in `out[r]`"""
@@ -190,6 +200,7 @@ variant("AllGatherMatmulV2", all_gather_matmul)
 variant(
     "QuantMatmulAllReduceV2 QuantMatmulAllReduceV3 QuantMatmulAllReduceV4", quant_matmul_all_reduce
 )
+variant("QuantMatmulReduceSumWeightNz", quant_matmul_all_reduce)
 variant("WeightQuantMatmulAllReduceAddRmsNorm", matmul_all_reduce_add_rms_norm)
 variant("MatmulAllReduceAddRmsNorm", matmul_all_reduce_add_rms_norm, scale=None)
 in_place("InplaceQuantMatmulAllReduceAddRmsNorm", matmul_all_reduce_add_rms_norm)

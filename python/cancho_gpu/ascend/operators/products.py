@@ -62,7 +62,7 @@ def linear(x: Array, weight: Array, bias: Array | None) -> Array:
     return product + bias
 
 
-def _transposed(x: Array, is_wanted: object = True) -> Array:
+def transposed(x: Array, is_wanted: object = True) -> Array:
     x = named(x, "... row column")
     return with_axes(x, [*x.axes[:-2], "column", "row"]) if is_wanted else x
 
@@ -100,7 +100,7 @@ def batch_matmul(a: Stored, b: Stored, out: Out, cube_math_type: Int8) -> Array:
 @operator("TransposeBatchMatMul")
 def transposed_matmul(a: Stored, b: Stored, out: Out, cube_math_type: Int8) -> Array:
     """`torch.bmm(a, b.mT)`"""
-    return batch_matmul(a, _transposed(b), out, cube_math_type)
+    return batch_matmul(a, transposed(b), out, cube_math_type)
 
 
 @operator("Mm")
@@ -154,7 +154,7 @@ def matmul_bias(
     out: Out,
 ) -> Array:
     """`a @ b + bias`, with either transposed first, and then nothing (0), ReLU (1) or GELU (2)"""
-    product = linear(_transposed(a, trans_a), _transposed(b, trans_b), bias)
+    product = linear(transposed(a, trans_a), transposed(b, trans_b), bias)
     return activated(product, activation, [lambda x: x, ops.relu, ops.gelu])
 
 
@@ -172,7 +172,7 @@ def gemm(
 ) -> Array:
     """`alpha * a @ b + beta * c`, with `a` or `b` transposed first"""
     require_math_type(cube_math_type)
-    product = mm(_transposed(a, trans_a), _transposed(b, trans_b), out)
+    product = mm(transposed(a, trans_a), transposed(b, trans_b), out)
     if c is not None:
         return _scaled_sum(c, product, beta, alpha)
     product, alpha = promoted(product, alpha)

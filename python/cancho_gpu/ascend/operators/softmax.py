@@ -89,4 +89,4 @@ def top_k_softmax(logits: Tensor, k: int, weights: Out, indices: Out) -> list[Ar
     return [ops.softmax(best, "expert"), chosen]
 
 
-variant("MoeGatingTopKSoftmaxV2", top_k_softmax)
+variant("MoeGatingTopKSoftmaxV2 MoeGatingTopK MoeFusedTopk", top_k_softmax)
