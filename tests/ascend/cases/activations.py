@@ -9,6 +9,15 @@ WIDE = uniform(-7, 7)
 
 for name in "Gelu Hardsigmoid Hardswish LogSigmoid Mish Relu Relu6 Selu Silu Softplus Softsign Tanhshrink".split():
     case(name, getattr(functional, name.lower()), x=WIDE)
+case(
+    "Gelu",
+    functional.gelu,
+    x=uniform(-6, -3),
+    dtypes=(torch.float32,),
+    judge=lambda found, expected, _: torch.testing.assert_close(
+        found["out"].double(), expected["out"], rtol=1e-5, atol=0
+    ),
+)
 case("SquaredRelu", lambda x: x.relu().square())
 case("AddRelu", lambda x, other: (x + other).relu())
 case("GeluMul", lambda x, other: functional.gelu(x) * other)

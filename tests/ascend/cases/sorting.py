@@ -7,6 +7,17 @@ from ascend.oracles import SHAPE, case, integers, uniform
 
 for x in (SHAPE, integers(-9, 9, dtype=torch.int8), ()):
     case("Cumsum", lambda x, dim: x.cumsum(dim), x=x, dim=0)
+case(
+    "Cumsum",
+    lambda x: x.cumsum(0),
+    x=torch.tensor([1, 2.0**-30, -1]).double(),
+    dim=0,
+    dtypes=(torch.float32,),
+    judge=lambda found, expected, _: torch.testing.assert_close(
+        found["out"], expected["out"].float(), rtol=0, atol=0
+    ),
+)
+case("Cumsum", lambda x, dim: x.cumsum(dim), x=with_nans)
 case("Cumprod", lambda x, dim: x.cumprod(dim))
 case("Logcumsumexp", torch.logcumsumexp, x=uniform(-200, 200))
 

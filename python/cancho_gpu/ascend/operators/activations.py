@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import Array
 from cancho_gpu.ascend.failures import require
@@ -13,8 +15,14 @@ from cancho_gpu.ascend.variants import backward, in_place, variant
 
 define = Shorthands(__name__)
 
+
+def _exact_gelu(x: Array) -> Array:
+    """x Φ(x) by erfc, which keeps the digits of the negative tail that `1 + erf` loses."""
+    return x * 0.5 * ops.erfc(x * -math.sqrt(0.5))
+
+
 for _name, _function in {
-    "Gelu": ops.gelu, "Hardsigmoid": ops.hardsigmoid, "Hardswish": ops.hardswish,
+    "Gelu": _exact_gelu, "Hardsigmoid": ops.hardsigmoid, "Hardswish": ops.hardswish,
     "LogSigmoid": ops.log_sigmoid, "Mish": ops.mish, "Relu": ops.relu, "Selu": ops.selu,
     "Silu": ops.silu, "Softplus": ops.softplus, "Softsign": ops.softsign,
 }.items():  # fmt: skip
@@ -41,7 +49,7 @@ define.binary("SiluMul", ops.swiglu, "`silu(x) * other`")
 def gelu(x: Tensor, approximate: int, out: Out) -> Array:
     """GELU: exact for 0, and by tanh for 1"""
     require(approximate in (0, 1), f"`approximate` is 0 or 1, not {approximate}")
-    return ops.gelu(x, bool(approximate))
+    return ops.gelu(x, approximate=True) if approximate else _exact_gelu(x)
 
 
 variant("FastGelu FastGeluV2", gelu, approximate=1)

@@ -8,17 +8,27 @@ from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import Array
 from cancho_gpu.ascend.failures import require
 from cancho_gpu.ascend.kinds import DataType, Out, Tensor
-from cancho_gpu.ascend.positional import length, named
+from cancho_gpu.ascend.positional import length, named, type_of
 from cancho_gpu.ascend.reducing import accumulable, along
 from cancho_gpu.ascend.table import operator
 from cancho_gpu.ascend.variants import in_place, variant
+from cancho_gpu.ir.types import F32
 from cancho_gpu.ops.precision import real
+
+
+def _split_cumsum(x: Array, axis: str) -> Array:
+    """Running sums that keep their digits where terms cancel, as PyTorch's do by summing in f64.
+    Each term is split into a part on a grid so coarse that its sums are exact, and a small rest."""
+    ceiling = ops.sum(abs(x), [axis]) * 4
+    coarse = hlo.select(hlo.is_finite(ceiling * 2), (x + ceiling) - ceiling, 0)
+    return ops.cumsum(coarse, axis) + ops.cumsum(x - coarse, axis)
 
 
 @operator("Cumsum")
 def cumsum(x: Tensor, dim: int, dtype: DataType, out: Out) -> Array:
     """`torch.cumsum`"""
-    return ops.cumsum(*along(accumulable(x, dtype), dim))
+    x, axis = along(accumulable(x, dtype), dim)
+    return (_split_cumsum if type_of(x) is out.dtype is F32 else ops.cumsum)(x, axis)
 
 
 @operator("Cumprod")

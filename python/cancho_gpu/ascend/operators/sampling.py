@@ -65,14 +65,18 @@ variant("InplaceUniform", uniform)
 variant("InplaceUniformTensor", uniform, low=Tensor, high=Tensor)
 
 
+def _whole_numbers(dtype: DType) -> tuple[int, int]:
+    """The ends of the range in which a type holds every whole number, within that of i64."""
+    if dtype.is_float:
+        most = 2 ** (ml_dtypes.finfo(dtype.numpy).nmant + 1)
+        return -most, most
+    return int(dtype.lowest), int(min(dtype.highest, I64.highest))
+
+
 @operator("RandInt")
 def randint(low: Integer, high: Integer, seed: Integer, out: Out) -> Array:
     """Whole numbers, even from `low` to below `high`"""
-    if out.dtype.is_float:
-        most = 2 ** (ml_dtypes.finfo(out.dtype.numpy).nmant + 1)
-        least = -most
-    else:
-        least, most = int(out.dtype.lowest), int(min(out.dtype.highest, I64.highest))
+    least, most = _whole_numbers(out.dtype)
     low, high = (expanded(hlo.convert(x, I64), out.shape if x.axes else ()) for x in (low, high))
     require_all(low < high, "`low` must be below `high`")
     require_all((low >= least) & (high - 1 <= most), f"{out.dtype} cannot hold the whole range")
@@ -87,8 +91,7 @@ variant("InplaceRandomTensor", randint, "out low high seed", low=Tensor, high=Te
 def randperm(n: int, seed: Integer, out: Out) -> Array:
     """The integers from 0 to below `n`, in any order"""
     require(n >= 0, f"there is no order of {n} integers")
-    is_held = out.dtype.is_float or n - 1 <= out.dtype.highest
-    require(is_held, f"{out.dtype} cannot hold {n - 1}")
+    require(n - 1 <= _whole_numbers(out.dtype)[1], f"{out.dtype} cannot hold {n - 1}")
     return random.permutation(random.key(seed), place=n)
 
 
