@@ -254,7 +254,7 @@ def _poisson_by_inversion(key: Array, rate: Array, shape: _Lengths) -> Array:
     axis = "_".join(["count", *shape])  # a name that no other axis has
     counts = _MOST_INVERTED - hlo.iota(F32, **{axis: _MOST_INVERTED})
     rate = hlo.broadcast_in_dim(rate, **{axis: _MOST_INVERTED})
-    log_factorials = np.float32([math.lgamma(n + 1) for n in range(_MOST_INVERTED, 0, -1)])
+    log_factorials = np.array([math.lgamma(n + 1) for n in range(_MOST_INVERTED, 0, -1)], "f4")
     chances = hlo.exponential(hlo.log(rate) * counts - rate - hlo.constant(log_factorials, [axis]))
     draws = hlo.broadcast_in_dim(_fine_unit(key, shape), **{axis: _MOST_INVERTED})
     return ops.sum(draws <= ops.cumsum(chances, axis), [axis])

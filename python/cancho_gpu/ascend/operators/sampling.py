@@ -68,7 +68,7 @@ variant("InplaceUniformTensor", uniform, low=Tensor, high=Tensor)
 def _whole_numbers(dtype: DType) -> tuple[int, int]:
     """The ends of the range in which a type holds every whole number, within that of i64."""
     if dtype.is_float:
-        most = 2 ** (ml_dtypes.finfo(dtype.numpy).nmant + 1)
+        most = 2 ** (ml_dtypes.finfo(dtype.numpy).nmant + 1)  # type: ignore[no-untyped-call]
         return -most, most
     return int(dtype.lowest), int(min(dtype.highest, I64.highest))
 
