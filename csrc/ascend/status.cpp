@@ -1,17 +1,20 @@
 #include "ascend/status.h"
 
+#include <cstdio>
+
 #include "core/error.h"
 
 namespace cancho::ascend {
 namespace {
 
-thread_local std::string recent_message;
+// It has no destructor, so a program's own exit handlers can still fail and read it.
+thread_local char recent_message[4096];
 
 }  // namespace
 
 Cause report_failure(const char* function) noexcept {
     const auto keep = [function](const char* message) {
-        recent_message = std::string(function) + ": " + message;
+        std::snprintf(recent_message, sizeof recent_message, "%s: %s", function, message);
     };
     try {
         throw;
@@ -65,6 +68,6 @@ aclnnStatus aclnn_status(Cause cause) {
 }  // namespace cancho::ascend
 
 const char* aclGetRecentErrMsg() {
-    const std::string& message = cancho::ascend::recent_message;
-    return message.empty() ? nullptr : message.c_str();
+    const char* message = cancho::ascend::recent_message;
+    return *message ? message : nullptr;
 }
