@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
@@ -58,10 +59,8 @@ def _pade(a: Array, degree: int) -> Array:
     while len(powers) <= degree // 2:
         powers.append(product(powers[-1], powers[1]))
     factors = [math.comb(degree, k) / math.perm(2 * degree, k) for k in range(degree + 1)]
-    even, odd = (
-        sum((x * factor for x, factor in zip(powers, factors[first::2], strict=True)), start=0)
-        for first in (0, 1)
-    )
+    terms = [powers[k // 2] * factor for k, factor in enumerate(factors)]
+    even, odd = (functools.reduce(hlo.add, terms[first::2]) for first in (0, 1))
     odd = product(a, odd)
     ratio: Array = systems.solve(even - odd, even + odd)[0]
     return ratio

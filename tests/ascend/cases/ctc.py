@@ -44,6 +44,16 @@ for reduction, targets, frames, blank in (
         blank=blank,
         reduction=reduction,
     )
+case(
+    "CtcLoss",
+    _loss,
+    log_probs=(2, 4, 5),
+    targets=JOINED,
+    input_lengths=torch.tensor([2, 2, 1, 2]),
+    target_lengths=LABELS,
+    blank=0,
+    reduction=0,
+)
 
 GIVEN = log_probs_of(Draw(0))
 LOSS, ALPHA = torch._ctc_loss(GIVEN, JOINED, ENOUGH.tolist(), LABELS.tolist())

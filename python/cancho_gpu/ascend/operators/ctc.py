@@ -46,7 +46,8 @@ class _Lattice:
         frames = _checked_lengths(frames, "input_lengths", batch, times)
         labels = _checked_lengths(labels, "target_lengths", batch, room)
 
-        self.state = hlo.broadcast_in_dim(hlo.iota(state=2 * room + 1), batch=batch)
+        longest = min(room, times)  # no path gets through more labels than there are frames
+        self.state = hlo.broadcast_in_dim(hlo.iota(state=2 * longest + 1), batch=batch)
         self.last_state = 2 * labels
         self.is_running = hlo.broadcast_in_dim(frames, time=times) > hlo.iota(time=times)
         position = self.state // 2
