@@ -267,3 +267,15 @@ case(
     x=(7, 5),
     target=lambda draw: draw.normal(7, 5).softmax(1),
 )
+case(
+    "BinaryCrossEntropyWithLogitsTargetBackward",
+    lambda grad_out, x: gradient(
+        lambda t: functional.binary_cross_entropy_with_logits(x, t, reduction="none"),
+        torch.zeros_like(x),
+        grad_out,
+    ),
+    target=None,
+    weight=None,
+    pos_weight=None,
+    reduction=0,
+)
