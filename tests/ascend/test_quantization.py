@@ -63,10 +63,14 @@ def test_a_row_that_is_not_finite_has_no_finite_scale(acl):
 @pytest.mark.long
 def test_integer_products_are_exact_where_f32_is_not(acl):
     x = torch.tensor([[127] * 3001 + [-127] * 3000] * 2, dtype=torch.int8)
-    weight = torch.full((1, 6001, 2), 127, dtype=torch.int8)
-    values = {"x": x, "weight": weight, "scale": torch.ones(2), "out": zeros(2, 2), "ends": [2]}
-    for name in ("QuantMatmul", "QuantGroupedMatmulDequant"):
-        assert client.run(name, values)["out"].tolist() == [[127**2] * 2] * 2
+    values = {"x": x, "scale": torch.ones(2), "out": zeros(2, 2), "ends": [2], "comm": None}
+    for name, weight in [
+        ("QuantMatmul", torch.full((6001, 2), 127, dtype=torch.int8)),
+        ("QuantMatmulAllReduce", torch.full((6001, 2), 255, dtype=torch.uint8)),
+        ("QuantGroupedMatmulDequant", torch.full((1, 6001, 2), 127, dtype=torch.int8)),
+    ]:
+        found = client.run(name, values | {"weight": weight})["out"]
+        assert found.tolist() == [[127 * weight.max().item()] * 2] * 2, name
 
 
 def test_new_groups_compile_nothing(acl, monkeypatch):

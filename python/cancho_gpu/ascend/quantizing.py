@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import Array
@@ -20,11 +22,12 @@ from cancho_gpu.ascend.positional import (
     shape_of,
     type_of,
 )
-from cancho_gpu.ir.types import F32, FP8_LARGEST, I32
+from cancho_gpu.ir.types import F32, FP8_LARGEST, I8, I32, U8
 from cancho_gpu.ops.precision import real
 
 _FRACTION_MASK, _EXPONENT_MASK = 0x007F_FFFF, 0x7F80_0000  # of f32
 _LEAST_NORMAL = 2.0**-126
+_WHOLE_UP_TO = 2**24  # f32 has every integer that far
 
 
 def _type_name(out: OutputSpec) -> str:
@@ -52,8 +55,25 @@ def rounded(x: Array, out: OutputSpec) -> Array:
 
 
 def summable(x: Array) -> Array:
-    """An operand of a product. Narrow integers become i32, in which they are summed."""
+    """Narrow integers as i32, in which they are summed."""
     return hlo.convert(x, I32) if type_of(x).is_integer and type_of(x).size < 4 else x
+
+
+def exact_product(multiply: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """`multiply(a, b)`, which sums over the axis `inner`, with integers summed exactly in i32.
+
+    Bytes are multiplied as f32, which is much faster, in parts too short for a sum to round.
+    """
+    types, depth = (type_of(a), type_of(b)), length(a, "inner")
+    if not (all(each in (I8, U8) for each in types) and 0 < depth == length(b, "inner")):
+        return multiply(summable(a), summable(b))
+    step = _WHOLE_UP_TO // math.prod(max(-each.lowest, each.highest) for each in types)
+
+    def part(start: int) -> Array:
+        left, right = (real(hlo.slice(x, inner=(start, min(start + step, depth)))) for x in (a, b))
+        return hlo.convert(multiply(left, right), I32)
+
+    return functools.reduce(hlo.add, map(part, range(0, depth, step)))
 
 
 def checked_scale(scale: Array) -> Array:

@@ -11,11 +11,11 @@ from cancho_gpu.arrays.array import Array
 from cancho_gpu.ascend.effects import CollectiveKind, exchange
 from cancho_gpu.ascend.failures import require
 from cancho_gpu.ascend.kinds import Group, Out, Tensor
-from cancho_gpu.ascend.positional import expanded, named, promoted, type_of
-from cancho_gpu.ascend.quantizing import rounded, summable
+from cancho_gpu.ascend.operators.products import contracted
+from cancho_gpu.ascend.positional import expanded, named, type_of
+from cancho_gpu.ascend.quantizing import exact_product, rounded, summable
 from cancho_gpu.ascend.table import operator
 from cancho_gpu.ascend.variants import in_place, variant
-from cancho_gpu.ir.types import I32
 from cancho_gpu.ops.precision import affine, real
 
 ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL = CollectiveKind
@@ -27,10 +27,8 @@ def _of_columns(vector: Array | None) -> Array | None:
 
 def _product(x: Array, weight: Array) -> Array:
     """`x @ weight` as floats. Integers are summed exactly, in i32."""
-    x, weight = promoted(named(x, "... m k"), named(weight, "k n"))
-    if type_of(x).is_float:
-        return ops.matmul(x, weight, "k")
-    return real(ops.matmul(hlo.convert(x, I32), hlo.convert(weight, I32), "k"))
+    x, weight = named(x, "... m inner"), named(weight, "inner n")
+    return real(exact_product(lambda a, b: contracted(a, b, ["inner"]), x, weight))
 
 
 def _collected(

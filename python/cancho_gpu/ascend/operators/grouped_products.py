@@ -18,7 +18,7 @@ from cancho_gpu.ascend.kinds import Group, InOut, Integers, Out, Stored, Tensor,
 from cancho_gpu.ascend.operators.activations import swiglu
 from cancho_gpu.ascend.operators.products import contracted
 from cancho_gpu.ascend.positional import expanded, filled, length, named, shape_of, type_of
-from cancho_gpu.ascend.quantizing import by_rows, scaled, shifted, summable
+from cancho_gpu.ascend.quantizing import by_rows, exact_product, scaled, shifted
 from cancho_gpu.ascend.table import operator
 from cancho_gpu.ascend.variants import variant
 from cancho_gpu.ir.types import I32, I64
@@ -82,7 +82,7 @@ class RowGroups(NamedTuple):
         starts = firsts - hlo.gather(shifts, group=owners)
         sources = hlo.broadcast_in_dim(hlo.iota(line=height), block=blocks) + starts
         left, right = hlo.gather(x, row=sources), hlo.gather(weight, group=owners)
-        products = contracted(summable(left), summable(right), ["inner"])
+        products = exact_product(lambda a, b: contracted(a, b, ["inner"]), left, right)
 
         places = hlo.iota(row=self.rows) + hlo.gather(shifts, group=self.of_rows())
         products = hlo.transpose(products, "block line column")

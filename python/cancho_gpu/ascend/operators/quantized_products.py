@@ -13,7 +13,7 @@ from cancho_gpu.ascend.kinds import InOut, Out, Stored, Tensor
 from cancho_gpu.ascend.operators.products import matrix_product, transposed
 from cancho_gpu.ascend.operators.quantization import dequantize
 from cancho_gpu.ascend.positional import length, named, shape_of
-from cancho_gpu.ascend.quantizing import scaled, shifted, summable
+from cancho_gpu.ascend.quantizing import exact_product, scaled, shifted
 from cancho_gpu.ascend.table import operator
 from cancho_gpu.ascend.variants import variant
 from cancho_gpu.diagnostics import listed
@@ -22,7 +22,8 @@ _MX_BLOCK = 32
 
 
 def _scaled_product(x: Array, weight: Array, scale: Array) -> Array:
-    return scaled(matrix_product(summable(x), summable(weight)), scale)
+    x, weight = named(x, "... inner"), named(weight, "... inner column")
+    return scaled(exact_product(matrix_product, x, weight), scale)
 
 
 @operator("QuantMatmul")
