@@ -84,6 +84,23 @@ def test_long_chains_many_operands_stencils_and_long_sums():
     assert max(text.count("\n  in ") for text in run.chx()) <= 28
 
 
+def test_a_large_product_has_its_rows_gathered_first_but_reads_a_chosen_matrix_in_place():
+    def of_rows(x, at):
+        return ops.matmul(hlo.gather(x, row=at), x.rename(row="column"), "d")
+
+    def of_matrices(x, at):
+        return ops.matmul(hlo.gather(x, matrix=at), x.rename(matrix="n", row="column"), "d")
+
+    x = np.random.default_rng(0).integers(-9, 9, (2, 64, 64)).astype(np.float32)
+    rows, matrices = np.arange(64, dtype=np.int32) // 2, np.array([1, 1], np.int32)
+    run = cg.jit(of_rows, x="row d", at="n")
+    np.testing.assert_array_equal(run(x[0], rows), x[0, rows] @ x[0].T)
+    assert len(run.chx()) == 2
+    run = cg.jit(of_matrices, x="matrix row d", at="n")
+    np.testing.assert_array_equal(run(x, matrices), x[matrices] @ x.swapaxes(1, 2))
+    assert len(run.chx()) == 1
+
+
 @pytest.fixture
 def compilations(tmp_path, monkeypatch):
     """Counts the C compiler's runs, which wait while `hold` exists."""

@@ -260,6 +260,14 @@ def _row_reduction(node: Node) -> str | None:
     return _ROW_REDUCTIONS.get(body.attrs["function"]) if is_plain else None
 
 
+def _is_gathered_piecemeal(x: Node, dot: Node) -> bool:
+    """Whether a factor is a gather of less than whole matrices, so that no tile is one load."""
+    matrices = volume(dot.shape[: dot.attrs["batch"]]).interval[1]
+    return x.op == "gather" and any(
+        volume(at.shape).interval[1] > matrices for at in x.operands[1:]
+    )
+
+
 def costly_factors(node: Node) -> Iterator[Node]:
     """The work behind a large product's operands, which is better done once than by each tile."""
     if node.op != "dot":
@@ -269,7 +277,8 @@ def costly_factors(node: Node) -> Iterator[Node]:
         user = x
         while x.op in ("view", "reshape") or x.attrs.get("function") in ("cast", "copy"):
             user, x = x, x.operands[0]
-        if x.op == "map" and min(own.interval[1], other.interval[0]) >= _MIN_REUSE:
+        is_work = x.op == "map" or _is_gathered_piecemeal(x, node)
+        if is_work and min(own.interval[1], other.interval[0]) >= _MIN_REUSE:
             yield user if user.dtype.size < x.dtype.size else x  # after any cast that narrows it
 
 

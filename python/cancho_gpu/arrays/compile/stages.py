@@ -66,8 +66,8 @@ class Stages:
         for node in self._order:
             for source in self._sources(node):
                 self._users.setdefault(source, set()).add(node)
-        self._stored.update(roots)
-        self._stored.update(x for node in self._order for x in costly_factors(node))
+        self._factors = {x for node in self._order for x in costly_factors(node)}
+        self._stored.update(roots, self._factors)
         self._cut_long_chains()
         steps = shrinking_first(self._in_regions(self._merged(self._kernels())), self.results)
         kinds = {array: node.types[0] for array, node in zip(self.results, outputs, strict=True)}
@@ -202,6 +202,8 @@ class Stages:
             return None
         if self._is_copy(first) or self._is_copy(second):  # it may yet be removed
             return None
+        if any(x.op == "gather" for x in self._factors.intersection(first.results, second.tensors)):
+            return None  # the product would take one row at a time
         try:
             is_related = set(first.tensors) & set(second.tensors)
             return fuse(nodes, self._stored, self._tiled_for) if is_related else None
