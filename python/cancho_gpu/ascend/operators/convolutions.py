@@ -8,6 +8,7 @@ all. `cube_math_type` and `WeightNz` are as for products.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import Array, as_array, with_axes
@@ -149,7 +150,7 @@ def convolution_backward(
     return [*pull_back(grad_out), ops.sum(grad_out, grad_out._axes_except("c"))]
 
 
-_BARE = {"bias": None, "output_padding": None, "cube_math_type": 0}
+_BARE: dict[str, Any] = {"bias": None, "output_padding": None, "cube_math_type": 0}
 variant("Convolution_redline", convolution)
 variant("ConvolutionBackward_redline", convolution_backward)
 variant("Convolution3d", convolution, transposed=False, **_BARE)
