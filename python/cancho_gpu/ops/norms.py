@@ -18,7 +18,7 @@ from cancho_gpu.ops.reductions import deviations, mean
 Pair = tuple[Array, Array]
 
 
-def _scaled(x: Array, axes: Axes, eps: float, centres: bool) -> Pair:
+def _scaled(x: Array, axes: Axes, eps: float | Array, centres: bool) -> Pair:
     """x over its root mean square, less its mean first if it `centres`; and that factor."""
     x = deviations(x, axes) if centres else x
     factor = hlo.rsqrt(mean(x * x, axes) + eps)
@@ -26,7 +26,7 @@ def _scaled(x: Array, axes: Axes, eps: float, centres: bool) -> Pair:
 
 
 def _scaled_backward(
-    cotangents: Pair, results: Pair, x: Array, axes: Axes, eps: float, centres: bool
+    cotangents: Pair, results: Pair, x: Array, axes: Axes, eps: float | Array, centres: bool
 ) -> tuple[Array, None, Array]:
     """The gradients of x and of `eps`. Each row needs only two sums, so it is one kernel."""
     (g, of_factor), (y, factor) = cotangents, results
@@ -41,19 +41,23 @@ def _scaled_backward(
 _normalised = custom_vjp(_scaled, _scaled_backward)
 
 
-def _standardised(x: Array, axes: Axes, eps: float) -> Array:
+def _standardised(x: Array, axes: Axes, eps: float | Array) -> Array:
     return _normalised(x, axes, eps, True)[0]
 
 
 @operator
-def rms_norm(x: Array, axes: Axes, weight: Array | None = None, eps: float = 1e-5) -> Array:
+def rms_norm(x: Array, axes: Axes, weight: Array | None = None, eps: float | Array = 1e-5) -> Array:
     """Divides by the root mean square"""
     return in_wide_floats(x, lambda x: affine(_normalised(x, axes, eps, False)[0], weight, None))
 
 
 @operator
 def layer_norm(
-    x: Array, axes: Axes, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
+    x: Array,
+    axes: Axes,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    eps: float | Array = 1e-5,
 ) -> Array:
     """Normalises to mean 0 and variance 1"""
     return in_wide_floats(x, lambda x: affine(_standardised(x, axes, eps), weight, bias))
@@ -67,7 +71,7 @@ def group_norm(
     along: Axes = (),
     weight: Array | None = None,
     bias: Array | None = None,
-    eps: float = 1e-5,
+    eps: float | Array = 1e-5,
 ) -> Array:
     """Applies `layer_norm` over each group of channels, and the axes `along`"""
     wide = widened(x)
@@ -85,7 +89,7 @@ def batch_norm(
     variance: Array,
     weight: Array | None = None,
     bias: Array | None = None,
-    eps: float = 1e-5,
+    eps: float | Array = 1e-5,
 ) -> Array:
     """Normalises by stored statistics, for inference"""
     scale = affine(hlo.rsqrt(widened(variance) + eps), weight, None)

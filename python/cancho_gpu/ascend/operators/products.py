@@ -49,7 +49,8 @@ def matrix_product(a: Array, b: Array) -> Array:
     a = named(a, "... row inner" if a.ndim > 1 else "inner")
     b = named(b, "... inner column" if b.ndim > 1 else "inner")
     batch = max(a.axes[:-2], b.axes[:-2], key=len)
-    product = contracted(*_broadcasting(a, b, batch), ["inner"])
+    a, b = _broadcasting(a, b, batch)
+    product = contracted(a, b, ["inner"])
     return numbered(with_axes(product, [n for n in (*batch, "row", "column") if n in product.axes]))
 
 
