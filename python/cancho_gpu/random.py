@@ -15,6 +15,7 @@ import numpy as np
 
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import (
+    with_axes,
     Array,
     Operand,
     as_array,
@@ -81,7 +82,7 @@ def split(key: Array, count: int = 2, /, **lengths: int | Length) -> Any:
 @operator
 def fold_in(key: Array, data: Operand) -> Array:
     """A new key for each value of a 32-bit integer, such as a step's number"""
-    if isinstance(data, numbers.Integral) and data >= 0:
+    if isinstance(data, numbers.Integral) and int(data) >= 0:
         data = as_array(data, U32)
     if (given := _one_integer(data, "what is folded into a key"))._node.dtype.size > 4:
         notes = ['help: use `cg.hlo.convert(data, "u32")`']
@@ -170,7 +171,7 @@ def permutation(
     if (x is None) != (axis is None) or len(length) != (x is None):
         raise Refusal("usage", "use `permutation(key, x, axis)` or `permutation(key, axis=n)`")
     if x is None or axis is None:
-        return hlo.argsort(_long_words(key, _checked(length)), *length)
+        return hlo.argsort(_long_words(key, _checked(length)), next(iter(length)))
     order = permutation(key, **{axis: (x := as_array(x)).size(axis)})
     return x if x._lengths[axis] == 0 else hlo.gather(x, **{axis: order})
 
@@ -301,7 +302,7 @@ def _long_words(key: Operand, lengths: _Lengths, stream: int = _DRAW, data: Oper
 
 def _unit(key: Operand, lengths: _Lengths, kind: DType, stream: int = _DRAW) -> Array:
     """Even steps in [0, 1), as fine as `kind` holds exactly. They are f32, or f64 for f64."""
-    digits = ml_dtypes.finfo(kind.numpy).nmant + 1
+    digits = ml_dtypes.finfo(kind.numpy).nmant + 1  # type: ignore[no-untyped-call]
     if kind is F64:
         top = hlo.shift_right_logical(_long_words(key, lengths, stream), 64 - digits)
         return hlo.convert(top, F64) * 2.0**-digits
@@ -320,7 +321,7 @@ def _checked(lengths: Mapping[str, int | Length], *parameters: Operand) -> _Leng
     """The axes of a draw: those that are given, and then the others of its parameters."""
     found = {axis_name(axis): as_index(length) for axis, length in lengths.items()}
     for x in (as_array(each) for each in parameters if not is_number(each)):
-        require_equal_lengths(hlo.broadcast_in_dim(as_array(0), **found), x)
+        require_equal_lengths(with_axes(as_array(0), found), x)
         found |= x._lengths
     return found
 

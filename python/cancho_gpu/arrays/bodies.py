@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cancho_gpu.arrays.graph import (
     Node,
@@ -151,7 +151,13 @@ def scan(
         return [*nexts, *ys]
 
     (body,), consts = _traced([flat_step], [*_kinds(carries), *map(_slice_kind, xs)])
-    attrs = {"body": body, "carries": count, "xs": len(xs), "length": length, "reverse": reverse}
+    attrs: dict[str, Any] = {
+        "body": body,
+        "carries": count,
+        "xs": len(xs),
+        "length": length,
+        "reverse": reverse,
+    }
     results = _results(make("scan", *carries, *xs, *consts, **attrs))
     return results[:count], results[count:]
 

@@ -248,8 +248,9 @@ class Executable:
         return values, every + fresh
 
     def _run(self, values: Values, buffers: Buffers) -> Iterator[None]:
+        sizes: dict[Var, int] = dict(zip(self._graph.sizes, values, strict=True))
         with self._lock:
-            self._buffers.grow(sizes := dict(zip(self._graph.sizes, values, strict=True)))
+            self._buffers.grow(sizes)
             if not self._record:
                 yield from self._recording.run_with_pauses(values, buffers)
                 return

@@ -75,7 +75,7 @@ class _NoValueError(Exception):
 
 
 def _snapshot(value: Any, seen: dict[int, tuple[int, object]]) -> Hashable:
-    kind = type(value)
+    kind: type = type(value)
     if isinstance(value, _ATOMS):
         return kind, value
     if isinstance(value, float | complex | np.generic):
@@ -104,12 +104,12 @@ def _array_snapshot(array: np.ndarray[Any, Any]) -> Hashable:
     owner = array.base if isinstance(array.base, np.ndarray) else array
     if not (array.flags.writeable or owner.flags.writeable):
         return _Same(array)
-    digest = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8)).digest()
+    digest = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
     return array.dtype, array.shape, digest
 
 
 def _object_snapshot(value: Any, seen: dict[int, tuple[int, object]]) -> Hashable:
-    kind = type(value)
+    kind: type = type(value)
     if kind is object:  # a sentinel
         return _Same(value)
     try:

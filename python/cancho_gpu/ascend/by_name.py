@@ -51,7 +51,7 @@ def resolve_by_name(arguments: list[Any]) -> tuple[AclOperator, list[Any]]:
         key if key in known else _ATTRIBUTES.get(key, key): value
         for key, value in zip(pairs[::2], pairs[1::2], strict=True)
     }
-    ordered = []
+    ordered: list[Any] = []
     for parameter in entry.parameters:
         kind = parameter.kind
         tensors = inputs if kind.is_read else outputs

@@ -29,7 +29,7 @@ class TracedOperator(NamedTuple):
     trace: OperatorTrace
     sources: list[TensorArgument | NumberArgument]  # of the arguments, apart from those received
     outputs: list[TensorArgument]
-    count: int | None  # the run-time length, if it has one
+    length: int | None  # that which is given at run time, if there is one
 
 
 def _members(value: Any) -> list[Any]:
@@ -114,7 +114,7 @@ class _OperatorTracer:
             name: self._standing_for(name, kind, values[name]) for name, kind, _ in entry.parameters
         }
         results = entry.body(given)
-        stored = []
+        stored: list[Array] = []
         for name in entry.written:
             if values[name] is not None:
                 found, outputs = _members(results[name]), _members(values[name])

@@ -371,7 +371,6 @@ ACLNN_OPERATOR(FusedInferAttentionScoreV2, const aclTensor* q, const aclTensor* 
 ACLNN_OPERATOR(FusedInferAttentionScoreV3, const aclTensor* q, const aclTensor* k, const aclTensor* v, const aclTensor* mask, double scale, int64_t heads, bool causal, aclTensor* out)
 ACLNN_OPERATOR(FusedInferAttentionScoreV4, const aclTensor* q, const aclTensor* k, const aclTensor* v, const aclTensor* mask, double scale, int64_t heads, bool causal, aclTensor* out)
 ACLNN_OPERATOR(FusedInferAttentionScoreV5, const aclTensor* q, const aclTensor* k, const aclTensor* v, const aclTensor* mask, double scale, int64_t heads, bool causal, aclTensor* out)
-ACLNN_OPERATOR(FusedLinearCrossEntropyLossGrad, const aclTensor* x, const aclTensor* target, double gradOut, int64_t reduction, aclTensor* gradX)
 ACLNN_OPERATOR(FusedMatmul, const aclTensor* a, const aclTensor* b, aclTensor* out, int8_t cubeMathType)
 ACLNN_OPERATOR(FusedQuantMatmul, const aclTensor* x, const aclTensor* weight, const aclTensor* scale, aclTensor* out)
 ACLNN_OPERATOR(FusedQuantMatmulWeightNz, const aclTensor* x, const aclTensor* weight, const aclTensor* scale, aclTensor* out)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from cancho_gpu.arrays.array import Array, number
 from cancho_gpu.arrays.bodies import (
@@ -119,7 +120,7 @@ def _results(whole: Node) -> list[Node]:
     return [make("result", whole, which=which) for which in range(len(whole.types))]
 
 
-def _at_turn(kind: ValueType) -> dict[str, object]:
+def _at_turn(kind: ValueType) -> dict[str, Any]:
     """The attributes of a `gather` or `scatter` of one slice of an array's first axis."""
     return {"along": (None, *range(len(kind.shape) - 1)), "picked": (0,), "places": ((),)}
 

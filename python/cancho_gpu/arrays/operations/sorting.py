@@ -52,8 +52,8 @@ def order_of_rows(rows: Node) -> Node:
     longest = rows.shape[1].interval[1]
     width = power_of_two(max(longest, 8))
     if longest > _SHORT:
-        sizes = {"bits": rows.dtype.bits, "chunk": min(width, _CHUNK)}
-        return call_library("sort", "any_rows", rows, K=rows.dtype, **sizes)[0]
+        bits, chunk = rows.dtype.bits, min(width, _CHUNK)
+        return call_library("sort", "any_rows", rows, K=rows.dtype, bits=bits, chunk=chunk)[0]
     height = max(1, 256 // width)
     return call_library("sort", "short_rows", rows, K=rows.dtype, height=height, width=width)[0]
 

@@ -129,14 +129,8 @@ def fatrelu_mul(x: Tensor, other: Tensor, threshold: Double, out: Out) -> Array:
     return hlo.select(x <= threshold, 0, x) * other
 
 
-for _name, _base in {
-    "LeakyRelu": leaky_relu,
-    "Elu": elu,
-    "Celu": celu,
-    "Hardtanh": hardtanh,
-    "Threshold": above_threshold,
-}.items():
-    in_place(f"Inplace{_name}", _base)
+for _name in ("LeakyRelu", "Elu", "Celu", "Hardtanh", "Threshold"):
+    in_place(f"Inplace{_name}", OPERATORS[_name])
 backward("LeakyReluBackward", leaky_relu, "grad_out x slope grad_x", slope=Double)
 backward("EluBackward", elu, "grad_out x alpha grad_x", alpha=Double)
 backward("SwishBackward", swish, "grad_out x beta grad_x", beta=Double)

@@ -131,7 +131,6 @@ def cross_entropy_gradient(
 
 
 backward("CrossEntropyLossBackward", cross_entropy_loss, "grad_out x target reduction grad_x")
-variant("FusedLinearCrossEntropyLossGrad", cross_entropy_gradient)
 
 
 @operator("SoftmaxCrossEntropyWithLogits")

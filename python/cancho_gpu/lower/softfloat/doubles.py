@@ -64,9 +64,11 @@ def _as_integers(node: Expr) -> Expr:
             return arithmetic.convert(Scalar(Type(source), value), to=F64)
         case Call(function="convert", args=(Expr() as x,)) if F64 in (dtype, x.type.dtype):
             return arithmetic.convert(x, to=dtype)
+        case Call(function=str(name), args=(Expr() as x, Expr() as y)) if (
+            name in COMPARISONS and x.type.dtype is F64
+        ):
+            return arithmetic.compare(x, y, relation=name)
         case Call(function=str(name), args=(Expr(Type(source)), *_)) if source is F64:
-            if name in COMPARISONS:
-                return arithmetic.compare(*node.args, relation=name)
             if operation := _OPERATIONS.get(name.removeprefix("strict_")):
                 return operation(*node.args)
     return node

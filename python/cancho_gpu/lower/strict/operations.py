@@ -72,8 +72,10 @@ def _unfused(node: Expr) -> Expr:
     match node:
         case Call(function="fma", args=(Expr() as x, Expr() as y, Expr() as z)):
             return x * y + z
-        case Call(function="greater" | "lesser" as kind) if node.type.dtype.is_float:
-            return extreme(*node.args, kind=kind)
+        case Call(function="greater" | "lesser" as kind, args=(Expr() as x, Expr() as y)) if (
+            node.type.dtype.is_float
+        ):
+            return extreme(x, y, kind=kind)
         case Call(function="convert", args=(Expr() as x,)) if node.type.dtype is F16:
             return _canonical_half(x)
     return node
