@@ -15,7 +15,6 @@ import numpy as np
 
 from cancho_gpu import hlo, ops
 from cancho_gpu.arrays.array import (
-    with_axes,
     Array,
     Operand,
     as_array,
@@ -24,6 +23,7 @@ from cancho_gpu.arrays.array import (
     is_number,
     map_op,
     require_equal_lengths,
+    with_axes,
 )
 from cancho_gpu.arrays.custom_call import call, library_text
 from cancho_gpu.arrays.graph import make
