@@ -53,6 +53,7 @@ CASES = [
     (["tune", *SOFTMAX, "--seconds", "1"], None, None),
     (["build", *SOFTMAX, "-o", "bundle"], None, None),
     (["c-api"], set(), set()),
+    (["ascend"], set(), set()),
     (["generate", "MODEL", "Hi", "-n", "2"], None, None),
     (["chat", "MODEL", "--chat-template", "t.jinja", "-n", "2"], None, None),
     (["embed", "EMBEDDER", "Hi", "--out", "y.npy"], None, None),

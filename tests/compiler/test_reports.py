@@ -124,7 +124,7 @@ def test_a_report_is_short_and_has_no_control_codes():
 
 def test_every_rule_that_is_raised_is_explained():
     raised = r'(?:Refusal\(|Error\()\s*"([a-z-]+)",'
-    files = [*ROOT.glob("python/**/*.py"), *ROOT.glob("csrc/*/*")]
+    files = [*ROOT.glob("python/**/*.py"), *ROOT.glob("csrc/**/*.*")]
     rules = {rule for path in files for rule in re.findall(raised, path.read_text())}
     assert len(rules) > 25
     assert rules - sections().keys() == set()

@@ -22,6 +22,7 @@ def program(tmp_path_factory):
         "core/buffer",
         "core/dispatch",
         "core/formula",
+        "core/control_flow",
         "core/pipeline",
         "core/plan",
         "metal/metal_device",

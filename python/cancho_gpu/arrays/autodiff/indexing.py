@@ -73,7 +73,7 @@ def _gather_forward(visit: Visit, tangents: Linear) -> Linear:
     return [rebuilt(visit.node, tangents[0], *visit.node.operands[1:])]
 
 
-class _Places:
+class _ScatterPlaces:
     """A scatter's places, to which other arrays of its shapes are moved and from which they are
     read."""
 
@@ -98,7 +98,7 @@ class _Places:
         return self.scatter(convert(_full_like(self.x, 0), updates._node.dtype), updates)
 
 
-def _for_set(places: _Places) -> tuple[Scaling, Scaling]:
+def _for_set(places: _ScatterPlaces) -> tuple[Scaling, Scaling]:
     """Only the last update of an element counts."""
 
     def if_kept(g: Array) -> Array:
@@ -115,7 +115,7 @@ def _for_set(places: _Places) -> tuple[Scaling, Scaling]:
     return if_kept, if_last
 
 
-def _for_extremum(places: _Places) -> tuple[Scaling, Scaling]:
+def _for_extremum(places: _ScatterPlaces) -> tuple[Scaling, Scaling]:
     """Equal candidates for an element share it evenly."""
     x, updates, dtype = places.x, places.updates, places.x._node.dtype
     is_own = (x == places.y) | (x != x)
@@ -127,7 +127,7 @@ def _for_extremum(places: _Places) -> tuple[Scaling, Scaling]:
     )
 
 
-def _for_product(places: _Places) -> tuple[Scaling, Scaling]:
+def _for_product(places: _ScatterPlaces) -> tuple[Scaling, Scaling]:
     """The product of the other factors, with those that are zero kept out of the division.
 
     A lone zero among the others is a factor still, so that second derivatives are right.
@@ -146,7 +146,7 @@ def _for_product(places: _Places) -> tuple[Scaling, Scaling]:
 
 
 # What multiplies the derivative of x, and that of the updates, in that of the result.
-_SCALINGS: dict[str, Callable[[_Places], tuple[Scaling, Scaling]]] = {
+_SCALINGS: dict[str, Callable[[_ScatterPlaces], tuple[Scaling, Scaling]]] = {
     "add": lambda _: (lambda g: g, lambda g: g),
     "set": _for_set,
     "min": _for_extremum,
@@ -158,7 +158,7 @@ _SCALINGS: dict[str, Callable[[_Places], tuple[Scaling, Scaling]]] = {
 def _scatter_backward(visit: Visit, cotangents: Linear) -> Linear:
     node, (cotangent,) = visit.node, cotangents
     assert cotangent
-    places, g = _Places(node), widened(named(cotangent))
+    places, g = _ScatterPlaces(node), widened(named(cotangent))
     if 0 in node.shape:
         return [None] * len(node.operands)
     of_x, of_updates = _SCALINGS[node.attrs["combine"]](places)
@@ -168,7 +168,7 @@ def _scatter_backward(visit: Visit, cotangents: Linear) -> Linear:
 
 def _scatter_forward(visit: Visit, tangents: Linear) -> Linear:
     node = visit.node
-    places = _Places(node)
+    places = _ScatterPlaces(node)
     x, updates = or_zeros(tangents[:2], (each.types[0] for each in node.operands[:2]))
     if node.attrs["combine"] in ("add", "set") or 0 in node.shape:
         return [rebuilt(node, x, updates, *places.indices)]
