@@ -1,6 +1,6 @@
 """Comparisons, logic and bits.
 
-Truth goes into a tensor of any type as 1 or 0, and any value but 0 is true.
+A result is stored in a tensor of any type as 1 or 0, and any value but 0 is true.
 """
 
 from __future__ import annotations

@@ -55,7 +55,7 @@ def _require_probability(p: Array, name: str = "p") -> None:
 
 @operator("Uniform")
 def uniform(out: Out, low: Double, high: Double, seed: Integer) -> Array:
-    """Even from `low` to below `high`"""
+    """Uniform, from `low` to below `high`"""
     low, high = _spread(out, low, high)
     require_all((low <= high) & hlo.is_finite(high - low), "`low` to `high` is no finite range")
     return random.uniform(random.key(seed), out.dtype, low, high, **_lengths(out))
@@ -75,7 +75,7 @@ def _whole_numbers(dtype: DType) -> tuple[int, int]:
 
 @operator("RandInt")
 def randint(low: Integer, high: Integer, seed: Integer, out: Out) -> Array:
-    """Whole numbers, even from `low` to below `high`"""
+    """Uniform integers, from `low` to below `high`"""
     least, most = _whole_numbers(out.dtype)
     low, high = (expanded(hlo.convert(x, I64), out.shape if x.axes else ()) for x in (low, high))
     require_all(low < high, "`low` must be below `high`")
