@@ -17,7 +17,7 @@ from cancho_gpu.frontend.signatures import BASE, CALLED
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-RELEASES = ["8b3be4a"]  # the commits whose examples must still run
+RELEASES = ["8b3be4a", "e8580a2"]  # the commits whose examples must still run
 # What a release printed, and what has since become true in its place.
 CORRECTED = {
     "read files        FILE\n": "read files        FILE, and each file ...\n",

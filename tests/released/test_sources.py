@@ -17,17 +17,22 @@ import cancho_gpu as cg
 from cancho_gpu.cli.job import Job
 from cancho_gpu.ir.targets import TARGETS
 
-RELEASES = ["8b3be4a"]
+RELEASES = ["8b3be4a", "e8580a2"]
 VALUES = {
     "heads": 2, "key_heads": 1, "kv_heads": 1, "sharing": 2, "group": 2, "layers": 2,
     "experts": 4, "top": 2, "taps": 4, "splits": 2, "size": 3, "normalises": 1, "gates": 1,
     "eps": 1e-5, "scale": 0.25, "first": 0, "layer": 1, "total": 64, "first_gate": 2,
+    "peak_rows": 0,
 }  # fmt: skip
 # By the name of the algo that needs them.
 OWN_VALUES = {
+    "delta_step": {"total": 260},
+    "norm": {"is_layer_norm": 1},
     "order": {"T": "i32", "BITS": 5, "SIGN": 31},
     "product": {"n": 256, "rows": 384},
     "read": {"length": 1024},
+    "sample_narrow": {"span": 4},
+    "top_k": {"k": 4},
 }
 SIZE, RUN_TIME_SIZE = 32, 5  # of any other constant, and of any other `dyn`
 
@@ -73,7 +78,8 @@ def test_a_releases_kernels_give_what_its_own_interpreter_gives(release, tmp_pat
     if archive.returncode:
         pytest.skip(f"outside data: this checkout's history does not reach {release}")
     subprocess.run(["tar", "-x"], input=archive.stdout, cwd=tmp_path, check=True)
-    calls = [call_of(path) for path in sorted(tmp_path.rglob("*.chx"))]
+    files = sorted(tmp_path.rglob("*.chx"))  # those of helpers alone are run by their importers
+    calls = [call_of(path) for path in files if re.search(r"(?m)^algo ", path.read_text())]
     assert len(calls) > 30
 
     stored = tmp_path / "calls"
