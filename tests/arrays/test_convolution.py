@@ -49,6 +49,19 @@ def test_a_stem():
     check("shared rows", "planar")
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "axes"),
+    [(cg.ops.conv, functional.conv1d, "o c"), (cg.ops.conv_transpose, functional.conv_transpose1d, "c o")],
+)  # fmt: skip
+def test_a_signal_of_any_length_needs_a_weight_of_a_fixed_one(ours, theirs, axes):
+    w = normal(2, 2, 3)
+    with pytest.raises(cg.Refusal, match="unless written like `t=3`"):
+        cg.jit(ours, x="c t?", weight=f"{axes} t")(normal(2, 9), w, "c")
+    function = cg.jit(ours, x="c t?", weight=f"{axes} t=3")
+    for x in (normal(2, 9), normal(2, 20)):
+        assert_close(function(x, w, "c"), theirs(torch.tensor(x), torch.tensor(w)))
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("layout", ["planar", "channels last"])
 @pytest.mark.parametrize("form", FORMS)

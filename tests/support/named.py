@@ -88,10 +88,13 @@ class Draw:
     def run(self, function):
         """`function` is recorded once for each seed."""
         names = [f"x{n}" for n in range(len(self.arrays))]
+
+        def declared(axis, fixed):
+            mark = f"={fixed[axis]}" if axis in fixed else "?"
+            return axis + mark if axis in self.open else axis
+
         axes = {
-            name: " ".join(
-                f"{axis}?" if axis in self.open and axis not in fixed else axis for axis in own
-            )
+            name: " ".join(declared(axis, fixed) for axis in own)
             for name, (_, own, fixed) in zip(names, self.arrays, strict=True)
         }
         spelt = eval(

@@ -13,6 +13,7 @@ from cancho_gpu.arrays.array import (
 )
 from cancho_gpu.arrays.derivatives import differentiated_as, stop_gradient
 from cancho_gpu.arrays.jit import operator
+from cancho_gpu.arrays.operations.convolution import window_length
 from cancho_gpu.arrays.operations.shaping import PerAxis, edge_pair, fixed_int, per_axis, windows
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.ops.precision import affine, cast_like, lowest, widened
@@ -68,7 +69,7 @@ def conv_transpose(
     for axis, step, edges, more, gap in options:
         low, high = edge_pair(edges)
         phases[f"{axis}''"] = step = fixed_int("a stride", step)
-        span = (fixed_int("a window", weight.size(axis)) - 1) * fixed_int("a dilation", gap) + 1
+        span = (window_length(weight, axis) - 1) * fixed_int("a dilation", gap) + 1
         weight = hlo.pad(weight, 0, **{axis: (0, -span % step, gap - 1)})
         weight = hlo.reshape(weight, [axis], **{axis: None, f"{axis}''": step})
         margins[axis] = (span - 1) // step

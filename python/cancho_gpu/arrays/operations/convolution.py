@@ -40,6 +40,15 @@ class _Window(NamedTuple):
         return _Window(*({a: value for a, value in part.items() if a != axis} for part in self))
 
 
+def window_length(kernel: Array, axis: str) -> int:
+    """A kernel's length along a spatial axis, which it may have left open by the image's `?`."""
+    if not kernel._lengths[axis].is_constant:
+        notes = [f"help: an axis with `?` has it in every argument, unless written like `{axis}=3`"]
+        message = f"the kernel {kernel} must have a fixed length along `{axis}`"
+        raise Refusal("shape", message, notes=notes)
+    return fixed_int("a window", kernel._lengths[axis])
+
+
 def convolution(
     x: Array,
     kernel: Array,
@@ -60,7 +69,7 @@ def convolution(
     order = [out_feature if axis == feature else axis for axis in x.axes]
     options = (("strides", strides, 1), ("padding", padding, 0), ("dilation", dilation, 1))
     window = _Window(
-        {axis: fixed_int("a window", kernel._lengths[axis]) for axis in spatial},
+        {axis: window_length(kernel, axis) for axis in spatial},
         *(dict(zip(spatial, per_axis(n, v, spatial, d), strict=True)) for n, v, d in options),
     )
     # The primed axes run within a window.
