@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from cancho_gpu.arrays import trees
 from cancho_gpu.diagnostics import Refusal
 from cancho_gpu.runtime.tensors.frameworks import is_torch
 from cancho_gpu.runtime.tensors.tensor import Tensor
@@ -51,9 +52,11 @@ class _Same:
 
 def layout_key(tree: Any) -> Hashable:
     """A tree without its leaves. It tells a list from a tuple, and one named tuple from another."""
-    if isinstance(tree, Mapping):
-        return dict, *((type(key), key, layout_key(part)) for key, part in tree.items())
-    return (type(tree), *map(layout_key, tree)) if isinstance(tree, tuple | list) else None
+    if not trees.is_branch(type(tree)):
+        return None
+    if isinstance(tree, tuple | list):
+        return type(tree), *map(layout_key, tree)
+    return dict, *((type(key), key, layout_key(part)) for key, part in tree.items())
 
 
 def value_key(name: str, value: object) -> Hashable:

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 
+@functools.lru_cache(1024)
+def is_branch(kind: type) -> bool:
+    """Whether values of a type have parts. Asking `Mapping` of each leaf would be slow."""
+    return issubclass(kind, Mapping | tuple | list)
+
+
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     """A tree of the same structure, with `function` applied to each leaf."""
-    if isinstance(tree, Mapping):
-        return {key: tree_map(function, value) for key, value in tree.items()}
-    if not isinstance(tree, tuple | list):
+    if not is_branch(type(tree)):
         return function(tree)
+    if not isinstance(tree, tuple | list):
+        return {key: tree_map(function, value) for key, value in tree.items()}
     parts = [tree_map(function, part) for part in tree]
     return getattr(tree, "_make", type(tree))(parts)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from cancho_gpu.arrays.compile.coalescing import coalesced
@@ -69,7 +70,8 @@ class Stages:
         self._factors = {x for node in self._order for x in costly_factors(node)}
         self._stored.update(roots, self._factors)
         self._cut_long_chains()
-        steps = shrinking_first(self._in_regions(self._merged(self._kernels())), self.results)
+        work = self._without_dead_stores(self._merged(self._kernels()), roots)
+        steps = shrinking_first(self._in_regions(work), self.results)
         kinds = {array: node.types[0] for array, node in zip(self.results, outputs, strict=True)}
         self.steps, self.results = coalesced(steps, kinds, {*map(self._array_of, donated)})
 
@@ -210,6 +212,20 @@ class Stages:
         except NeedsMaterializing:
             return None
 
+    def _without_dead_stores(
+        self, work: Sequence[Fused | Node], roots: Sequence[Node]
+    ) -> Iterator[Fused | Node]:
+        """The work, without storing an array whose readers have all joined its own kernel."""
+        read = set(roots).union(*self._before.values())
+        for kernel in (each for each in work if isinstance(each, Fused)):
+            read.update(map(_unshaped, kernel.tensors[: -len(kernel.results)]))
+        for each in work:
+            if isinstance(each, Fused) and (dead := set(each.results) - read):
+                with suppress(NeedsMaterializing):
+                    live = [node for node in each.results if node not in dead]
+                    each = fuse(live, self._stored - dead, self._tiled_for) if live else each
+            yield each
+
     def _is_copy(self, kernel: Fused) -> bool:
         """Whether all that a kernel does is to copy an array that is in memory."""
         (node, *others), source = kernel.results, _unshaped(kernel.tensors[0])
@@ -218,7 +234,7 @@ class Stages:
         is_packed = isinstance(source.attrs.get("values"), Packed)
         return source is _unshaped(node.operands[0]) and not is_packed
 
-    def _in_regions(self, work: Sequence[Fused | Node]) -> list[Step]:
+    def _in_regions(self, work: Iterable[Fused | Node]) -> list[Step]:
         """The work as steps, each in the innermost loop or branch that it belongs to."""
         regions: dict[int, list[Step]] = {-1: []}
         for each in work:

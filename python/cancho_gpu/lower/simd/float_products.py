@@ -10,6 +10,7 @@ adjacent, copying would cost more than the product, so that case takes dot produ
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from cancho_gpu.ir.index import Index, Var, div, flatten, index
@@ -181,16 +182,22 @@ class FloatMatMul:
         self, packed: PackedWeights | None, columns: AxisRange, steps: AxisRange
     ) -> _RightReader:
         """Copies a block of `b` to a panel with adjacent columns, and gives what reads that."""
-        kernel = self.kernel
+        product, kernel = self.product, self.kernel
         width = max(2, columns.length)  # so that the padded axis is the last
-        panel = kernel.buffer("panel", self.product.type.dtype, (steps.length, width))
-        if packed:
-            self._decode_into(panel, packed, columns, steps)
-        else:
-            self._copy_into(panel, columns, steps)
+        height, top = steps.length, index(0)
+        is_kept = kernel.reuse and product.op in kernel.reuse.panelled and height == product.k
+        if is_kept and not columns.start.is_constant:  # each block has its panel, below the last's
+            height *= product.n // columns.length
+            top = div(columns.start, columns.length) * steps.length
+        with kernel.reusing(product.op.operands[1]) if is_kept else nullcontext():
+            panel = kernel.buffer("panel", product.type.dtype, (height, width))
+            if packed:
+                self._decode_into(panel, packed, columns, steps)
+            else:
+                self._copy_into(panel, top, columns, steps)
 
         def element(k: Index, column: Index) -> Expr:
-            return kernel.fetch(panel, (k - steps.start, column - columns.start))
+            return kernel.fetch(panel, (top + k - steps.start, column - columns.start))
 
         def pair(k: Index, column: Index) -> Expr:
             low = element(k, column).bitcast(U32) >> 16
@@ -209,8 +216,14 @@ class FloatMatMul:
                     value = packed.decoder(steps.start + k, columns.start + column).value()
                     self.kernel.put(panel, (k, column), value)
 
-    def _copy_into(self, panel: ScratchTile, columns: AxisRange, steps: AxisRange) -> None:
+    def _copy_into(
+        self, panel: ScratchTile, top: Index, columns: AxisRange, steps: AxisRange
+    ) -> None:
+        """Copies a block of `b` to the panel's rows from `top` on."""
         kernel = self.kernel
+
+        def place(k: Index, column: Index) -> Index:
+            return flatten((top + k, column), panel.padded)
 
         def element(k: Index, column: Index) -> Expr:
             return self.product.b(steps.start + k, columns.start + column)
@@ -218,13 +231,11 @@ class FloatMatMul:
         by_column, by_k = self.product.probe_b()
         if by_column.goes_by_lane and not by_k.goes_by_lane:
             shape = (steps.length, columns.length)
-            transpose_into(
-                kernel, panel.memory, lambda *at: flatten(at, panel.padded), shape, element
-            )
+            transpose_into(kernel, panel.memory, place, shape, element)
             return
         with self.out.loop("k", steps.length) as k:
             for column in kernel.for_each_vector("c", columns.length):
-                kernel.put(panel, (k, column), element(k, column))
+                kernel.put(panel, (top + k, column), element(k, column))
 
     # Broadcasts of `a` times vectors of `b`
 

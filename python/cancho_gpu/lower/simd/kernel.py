@@ -94,7 +94,9 @@ class _SimdGenerator(Vectors):
     def enter_grid(self, *, reuses: bool) -> Var:
         """Finds this instance's place in the grid."""
         function = self.function
-        self._reusable = reuse = find_reuse(function, self.fusion, self._rows) if reuses else None
+        laid_out = {name for name, layout in self.weights.items() if layout}
+        reuse = find_reuse(function, self.fusion, self._rows, laid_out) if reuses else None
+        self._reusable = reuse
         axes = sorted(function.grid, key=lambda axis: bool(reuse and axis is reuse.axis))
         places = unflatten(self._instance.index, [axis.high + 1 for axis in axes])
         for axis, position in zip(axes, places, strict=True):

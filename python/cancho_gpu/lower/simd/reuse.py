@@ -1,18 +1,24 @@
-"""What one instance computes for the next: the work on a product's left factor, once for a thread.
+"""What one instance computes for the next: the work on a product's factor, once for a thread.
 
 Instances are ordered so that neighbours differ in the grid axis that only the right factor
 follows. A thread that runs them in turn keeps whatever does not depend on that axis. The product
 may be in loops, as a grouped one is: what they keep serves as long as each makes one trip.
+
+Where the left factor is read as it lies, the work is the copying of the right one into panels, and
+the two change roles.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeGuard
 
 from cancho_gpu.ir import tile as ir
 from cancho_gpu.ir.index import Index, Var
 from cancho_gpu.lower.fuse import Fusion
+
+_MAX_PANEL_BYTES = 256 << 10  # of a right factor that is kept, which must stay in the L2 cache
 
 
 class Reuse(NamedTuple):
@@ -22,25 +28,50 @@ class Reuse(NamedTuple):
     tiles: set[ir.Tile]  # that are the same all along it
     block: ir.Block  # the one with the product
     loops: Sequence[ir.Loop]  # those around that, outermost first
+    panelled: Container[ir.MatMul]  # the products that keep their right factor's panels
 
 
 def find_reuse(
-    function: ir.Function, fusion: Fusion, rows: Mapping[ir.Tile, Index]
+    function: ir.Function, fusion: Fusion, rows: Mapping[ir.Tile, Index], weights: Container[str]
 ) -> Reuse | None:
-    """The first axis along which the first product's right factor varies, and not its left."""
+    """The first axis along which one of the first product's factors varies, and not the other."""
     loops, product = _first_product(function.body)
     if product is None:
         return None
     blocks = [function.body, *(loop.body for loop in loops)]
     overwritten = {tile for op in fusion.in_place for tile in (op.operands[2], op.result)}
     ops = [op for block in blocks for op in block.ops]
-    for axis in (axis for axis in function.grid if axis.interval[1] > 0):
-        invariant, varying = _invariant_tiles(ops, axis, rows)
-        invariant -= overwritten
-        is_shared = product.operands[0] in invariant and product.operands[1] not in invariant
-        if is_shared and varying.isdisjoint(loop.var for loop in loops):
-            return Reuse(axis, invariant, blocks[-1], loops)
+    small = [op for op in ops if not loops and _has_small_right_factor(op, fusion, weights)]
+    left, right = product.operands[:2]
+    choices = [(left, right)]
+    if product in small:
+        choices.insert(0 if _is_read_as_it_lies(left, fusion) else 1, (right, left))
+    for kept, other in choices:
+        for axis in (axis for axis in function.grid if axis.interval[1] > 0):
+            invariant, varying = _invariant_tiles(ops, axis, rows)
+            invariant -= overwritten
+            is_shared = kept in invariant and other not in invariant
+            if is_shared and varying.isdisjoint(loop.var for loop in loops):
+                panelled = [op for op in small if kept is right and op.operands[1] in invariant]
+                return Reuse(axis, invariant, blocks[-1], loops, panelled)
     return None
+
+
+def _is_read_as_it_lies(tile: ir.Tile, fusion: Fusion) -> bool:
+    load = fusion.inline_producer(tile)
+    return isinstance(load, ir.Load) and load.window.tensor.dtype is tile.dtype.compute
+
+
+def _has_small_right_factor(
+    op: ir.Op, fusion: Fusion, weights: Container[str]
+) -> TypeGuard[ir.MatMul]:
+    """Whether `op` multiplies by row-major floats, whose panels would all fit in the cache."""
+    if not isinstance(op, ir.MatMul) or not op.result.dtype.is_float:
+        return False
+    load = fusion.inline_producer(op.operands[1])
+    if not isinstance(load, ir.Load) or load.window.tensor.name in weights:
+        return False
+    return math.prod(load.result.shape) * op.result.dtype.size <= _MAX_PANEL_BYTES
 
 
 def _first_product(block: ir.Block) -> tuple[list[ir.Loop], ir.MatMul | None]:
