@@ -24,7 +24,8 @@ _MAX_ROW_BYTES = 1024
 def upcoming_windows(
     kernel: Vectors, product: ir.MatMul, block: ir.Block, loop: ir.Loop | None
 ) -> list[ir.Window]:
-    """The windows up to the next product. After a loop's last one, they are the next turn's."""
+    """The windows up to the next product. After a loop's last one come its factors for the next
+    turn, and after one that keeps its panels comes the next instance's left factor."""
     if any(isinstance(op, ir.Pick | ir.TilePick) for op in block.ops):
         return []  # their offsets may not be known yet
     later = block.ops[block.ops.index(product) + 1 :]
@@ -37,10 +38,14 @@ def upcoming_windows(
         return [x.window for x in loads if any(r.root in roots for r in readers[x.result])]
 
     windows = [*loaded_for(roots), *(op.window for op in roots if isinstance(op, ir.Store))]
-    if is_last and loop and loop.body is block and not isinstance(loop, ir.If):
-        for window in loaded_for([product]):
-            offsets = tuple(x.substitute({loop.var: loop.var.index + 1}) for x in window.offsets)
-            windows += [replace(window, offsets=offsets)] if offsets != window.offsets else []
+    stepped = None
+    if loop and loop.body is block and not isinstance(loop, ir.If):
+        stepped = loop.var if is_last else None
+    elif kernel.reuse and product in kernel.reuse.panelled:
+        stepped = kernel.reuse.axis
+    for window in loaded_for([product]) if stepped else ():
+        offsets = tuple(x.substitute({stepped: stepped.index + 1}) for x in window.offsets)
+        windows += [replace(window, offsets=offsets)] if offsets != window.offsets else []
     windows = [window for window in windows if _is_matrix(kernel, window)]
     totals = itertools.accumulate(math.prod(w.extents) * w.tensor.dtype.size for w in windows)
     return [window for window, total in zip(windows, totals, strict=True) if total <= _MAX_BYTES]
