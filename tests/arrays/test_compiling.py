@@ -40,6 +40,14 @@ def test_few_kernels_whose_text_passes_check(name, axes, tmp_path):
             assert invoke("check", path)[0] == 0
 
 
+def test_an_array_that_only_its_own_kernel_reads_is_not_stored():
+    function = cg.jit(lambda x, w: [(y := ops.matmul(x, w, "d")) + 1, y * 2], x="t d", w="e d")
+    y = X.astype(float) @ W.T
+    np.testing.assert_allclose(function(X, W), [y + 1, y * 2], atol=1e-3)
+    (text,) = function.chx()
+    assert text.count("store ") == 2
+
+
 def test_the_text_can_be_edited_and_put_back():
     (text,) = cg.jit(lambda x: hlo.tanh(x) + 1, x="t? d").record(X).chx()
     edited = cg.parse(text.replace("tanh(", "exp(")).specialize()

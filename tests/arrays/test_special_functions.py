@@ -5,8 +5,10 @@ import math
 import numpy as np
 import pytest
 import torch
+from support.arrays import NUMPY, assert_same, f32, f64
 
 import cancho_gpu as cg
+from cancho_gpu import ops
 
 COUNT = 600
 EDGES = [0.0, -0.0, 1.0, -1.0, 2.0, -2.0, math.inf, -math.inf, math.nan]
@@ -40,10 +42,15 @@ OPERANDS = {
 }  # fmt: skip
 # These cancel near a root, in PyTorch too, so their errors count against at least 1.
 ABSOLUTE = {"digamma", "hardsigmoid", "lgamma", "logaddexp", "logit", "sinc"}
+TOTAL = [name for name in OPERANDS if name != "lerp"]  # those that are accurate for any floats
 
 
 def theirs(name):
     return getattr(torch, name, None) or getattr(torch.nn.functional, name.replace("_", ""))
+
+
+def applied(function, name, operands):
+    return function(*operands[: len(OPERANDS[name])])
 
 
 def drawn(name, dtype):
@@ -58,22 +65,12 @@ def run(function, operands, device):
 @pytest.mark.long
 @pytest.mark.parametrize("name", OPERANDS)
 def test_values_in_f32(name, device):
-    check_values(name, np.float32, device)
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("name", OPERANDS)
-def test_values_in_f64(name):
-    check_values(name, np.float64, "cpu")
-
-
-def check_values(name, dtype, device):
-    operands = drawn(name, dtype)
+    operands = drawn(name, np.float32)
     if len(operands) == 1 and device == "cpu":
         operands[0][: len(EDGES)] = EDGES
     expected = theirs(name)(*(torch.tensor(x).double() for x in operands)).numpy()
     found = np.asarray(run(getattr(cg.ops, name), operands, device))
-    rtol = ULPS * np.finfo(dtype).eps
+    rtol = ULPS * np.finfo(np.float32).eps
     np.testing.assert_allclose(found, expected, rtol, rtol * (name in ABSOLUTE))
 
 
@@ -91,8 +88,65 @@ def test_derivatives(name):
         np.testing.assert_allclose(found, right.numpy(), 1e-7, 1e-7)
 
 
-def test_gcd_and_signbit():
-    a, b = np.random.default_rng(0).integers(-9000, 9000, (2, COUNT), np.int32)
-    b[0], signed = 0, np.array(EDGES[:-1], np.float32)
-    np.testing.assert_array_equal(run(cg.ops.gcd, [a, b], "cpu"), np.gcd(a, b))
-    np.testing.assert_array_equal(run(cg.ops.signbit, [signed], "cpu"), np.signbit(signed))
+def whole_range(dtype):
+    info = np.finfo(NUMPY[dtype])
+    sizes = [0, 1, 1 - info.epsneg, 1 + info.eps, np.inf, np.nan]
+    sizes += [*np.geomspace(info.tiny * 1e3, info.max / 1e3, 200), *np.linspace(0, 25, 1001)]
+    return np.array([*sizes, *np.negative(sizes)], NUMPY[dtype])
+
+
+def check_whole_range(names, dtype):
+    a = whole_range(dtype)
+    b, info = np.random.default_rng(0).permutation(a), np.finfo(a.dtype)
+    found = run(lambda *xs: [applied(getattr(ops, n), n, xs) for n in names], [a, b], "cpu")
+    for name, ours in zip(names, found, strict=True):
+        operands = [torch.from_numpy(f64(x)) for x in (a, b)]
+        exact = applied(theirs(name), name, operands).to(torch.from_numpy(a).dtype)
+        if name == "digamma":  # PyTorch's is inaccurate beside the poles
+            digamma = pytest.importorskip("mpmath").digamma
+            for at in np.flatnonzero((a < -0.5) & (a != np.round(a))):
+                exact[at] = float(digamma(float(a[at])))
+        least = ULPS * info.eps if name in ABSOLUTE - {"hardsigmoid"} else info.tiny
+        np.testing.assert_allclose(ours, exact, ULPS * info.eps, least, err_msg=name)
+
+
+def test_a_few_over_the_whole_range():
+    check_whole_range(["asinh", "erfc", "hypot"], "f32")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["f32", "f64"])
+@pytest.mark.parametrize("name", TOTAL)
+def test_values_over_the_whole_range(name, dtype):
+    check_whole_range([name], dtype)
+
+
+@pytest.mark.long
+def test_derivatives_at_zero_and_below():
+    x = torch.tensor([-4.5, -0.7, 0, 1e-3, 0.25, 0.5, 1.5, 30], dtype=torch.float64)
+
+    def gradient(name, x):
+        return cg.grad(lambda x: applied(getattr(ops, name), name, (x, x + 1)).sum())(x)
+
+    found = run(lambda x: [gradient(name, x) for name in TOTAL], [x], "cpu")
+    for name, ours in zip(TOTAL, found, strict=True):
+        held = x.clone().requires_grad_()
+        y = applied(theirs(name), name, (held, held + 1))
+        right, where = torch.autograd.grad(y.sum(), held)[0], y.isfinite()
+        np.testing.assert_allclose(ours[where], right[where], 1e-7, 1e-9, err_msg=name)
+
+
+def test_exact_answers():
+    triples = [(m * m - n * n, 2 * m * n, m * m + n * n) for m in range(40) for n in range(m)]
+    a, b, c = f32(triples).T.copy()
+
+    @cg.jit(a="n", b="n")
+    def function(a, b):
+        whole = (x.astype(np.int32) for x in (-a, b))
+        ends = (ops.lerp(a / 7, b / 3, weight) for weight in (0, 1))
+        return ops.hypot(a, b), ops.gcd(*whole), ops.signbit(-b), *ends, ops.lerp(a, b, 0.25)
+
+    divisors = np.gcd(a.astype(int), b.astype(int))
+    expected = c, divisors, np.signbit(-b), a / 7, b / 3, (3 * a + b) / 4
+    for ours, theirs in zip(function(a, b), expected, strict=True):
+        assert_same(ours, theirs)

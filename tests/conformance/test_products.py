@@ -306,3 +306,26 @@ def test_a_kernel_of_only_f64_multiplies_and_chooses(backend):
     y, z = run(a, b)
     assert_close(y, a @ b, 1e-14)
     assert_close(z, np.maximum(a @ b, 0).sum(1), 1e-14)
+
+
+SHARED_RIGHT = """
+algo shared_right(n, k)
+  dyn rows
+  in x: f32[rows, k]  in b: f32[k, n]  in bt: f32[n, k]
+  out y: f32[rows, n]
+{
+  grid i over cdiv(rows, 16), j over cdiv(n, 72)
+  let first = matmul_nt(load x[i * 16, 0 ; 16, k] else 0, load bt[j * 72, 0 ; 72, k] else 0)
+  let second = matmul(load x[i * 16, 0 ; 16, k] else 0, load b[0, j * 72 ; k, 72] else 0)
+  store first - second -> y[i * 16, j * 72] clip
+}
+"""
+
+
+@pytest.mark.one_gpu
+def test_instances_that_share_a_right_factor(backend):
+    """A CPU's thread keeps its panels, until the columns or the call are others."""
+    run = backend(SHARED_RIGHT, n=260, k=20)
+    for rows in (70, 3):
+        x, b, bt = normal(rows, 20), normal(20, 260) + rows, normal(260, 20) - rows
+        assert_close(run(x, b, bt), f64(x) @ (f64(bt).T - f64(b)))

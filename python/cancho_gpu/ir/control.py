@@ -59,6 +59,11 @@ def skip_range(name: str, limit: Index) -> tuple[Var, Var]:
     return read, Var(name, maximum(read, 0), minimum(read, limit - 1))
 
 
+def is_skip_read(var: Var) -> bool:
+    """Whether a pick's variable is the first of `skip_range`'s."""
+    return isinstance(var, Unnamed) and var.low == -1
+
+
 class Strip(Var):
     """The variable of `for name in share(length, strip, strips)`.
 

@@ -62,6 +62,8 @@ class Elements(ABC, Generic[Storage]):
         self.storage_of: dict[Tile, Storage] = {}
         # The ragged windows that are known not to hang over in the code being written.
         self.windows_in_bounds: set[ir.Window] = set()
+        # By the value of each `pick ... else skip`: the number that it read, and its limit.
+        self.unclamped: dict[Index, tuple[Index, Index]] = {}
         self.tensors = {
             t: Memory(t.name, _stored_type(t), Region.TENSOR, 0, t.is_written)
             for t in function.tensors

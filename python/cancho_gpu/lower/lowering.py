@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from cancho_gpu.ir import loops
 from cancho_gpu.ir import tile as ir
+from cancho_gpu.ir.control import is_skip_read
 from cancho_gpu.ir.index import (
     Apply,
     Index,
@@ -159,6 +160,8 @@ class Lowering(Elements[Storage]):
         raw = Var(f"{var.name}_read", wide.lowest, wide.highest)
         read = self.define_from(raw, casts.cast(value, dtype, wide))
         self.out.define(var, minimum(maximum(read, var.low), var.high))
+        if is_skip_read(var) and not self.function.target.is_gpu:
+            self.unclamped[maximum(var, 0)] = read, var.high
 
     def _loop(self, loop: ir.Loop) -> None:
         storages = list(map(self.carry_storage, loop.carries, loop.operands))
@@ -182,8 +185,12 @@ class Lowering(Elements[Storage]):
     @contextmanager
     def _branch(self, var: Var) -> Iterator[None]:
         """Opens the scope in which `var`, whose range has at most one value, has that value."""
-        with self.out.when(_holds(var.high - var.low)):
-            self.out.define(var, var.low)
+        value, has_value = var.low, _holds(var.high - var.low)
+        if var.low in self.unclamped:  # the clamp would be most of a scatter's work on a CPU
+            value, limit = self.unclamped[var.low]
+            has_value = at_least(value, 0) + at_least(limit - 1, value)
+        with self.out.when(has_value):
+            self.out.define(var, value)
             yield
 
     def carry_storage(self, carry: Tile, initial: Tile) -> Storage:
