@@ -5,6 +5,8 @@ Words on the command line choose the cases that have them all.
 
 from __future__ import annotations
 
+import ctypes
+import platform
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -22,13 +24,23 @@ from cancho_gpu.ir.types import HostArray
 
 ROOT = Path(__file__).parents[1]
 ROWS, N, GEMM, HEADS, TOKENS, HEAD = 1024, 4096, 1024, 8, 1024, 64
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # of malloc.h
 
 Work = Callable[[], object]
 Case = tuple[str, Callable[..., Any], Callable[..., Any], list[HostArray]]
 
 
+def keep_freed_memory() -> None:
+    """Has glibc keep large blocks. Ours come from a pool, and a peer's would be fresh pages."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
+
+
 def alternate(*sides: Work, rounds: int = 7, seconds: float = 0.1) -> list[float]:
     """Each side's median seconds a call."""
+    keep_freed_memory()
 
     def timed(work: Work) -> float:
         time.sleep(0.05)  # until the other side's threads have stopped spinning
