@@ -32,30 +32,35 @@ ANY, MODEST, UNIT, POSITIVE = (
     spread(-15, 15, False),
 )
 OPERANDS = {
-    "acos": [UNIT], "acosh": [spread(-6, 15, False, 1)], "asin": [UNIT], "asinh": [ANY], "atan": [ANY],
-    "atanh": [UNIT], "copysign": [ANY, ANY], "cosh": [MODEST], "digamma": [spread(-6, 15, False)],
-    "erfc": [spread(-8, 0.9)], "erfinv": [UNIT], "exp2": [MODEST], "hardsigmoid": [MODEST],
-    "hypot": [ANY, ANY], "lerp": [POSITIVE, POSITIVE, spread(-3, 0, False)], "lgamma": [POSITIVE],
-    "log10": [POSITIVE], "log2": [POSITIVE], "log_sigmoid": [MODEST], "logaddexp": [MODEST, MODEST],
-    "logit": [spread(-8, -1e-6, False)], "selu": [MODEST], "sinc": [MODEST], "sinh": [MODEST],
-    "softsign": [MODEST], "trunc": [ANY], "xlogy": [MODEST, POSITIVE],
+    ops.acos: [UNIT], ops.acosh: [spread(-6, 15, False, 1)], ops.asin: [UNIT], ops.asinh: [ANY], ops.atan: [ANY],
+    ops.atanh: [UNIT], ops.copysign: [ANY, ANY], ops.cosh: [MODEST], ops.digamma: [spread(-6, 15, False)],
+    ops.erfc: [spread(-8, 0.9)], ops.erfinv: [UNIT], ops.exp2: [MODEST], ops.hardsigmoid: [MODEST],
+    ops.hypot: [ANY, ANY], ops.lerp: [POSITIVE, POSITIVE, spread(-3, 0, False)], ops.lgamma: [POSITIVE],
+    ops.log10: [POSITIVE], ops.log2: [POSITIVE], ops.log_sigmoid: [MODEST], ops.logaddexp: [MODEST, MODEST],
+    ops.logit: [spread(-8, -1e-6, False)], ops.selu: [MODEST], ops.sinc: [MODEST], ops.sinh: [MODEST],
+    ops.softsign: [MODEST], ops.trunc: [ANY], ops.xlogy: [MODEST, POSITIVE],
 }  # fmt: skip
 # These cancel near a root, in PyTorch too, so their errors count against at least 1.
-ABSOLUTE = {"digamma", "hardsigmoid", "lgamma", "logaddexp", "logit", "sinc"}
-TOTAL = [name for name in OPERANDS if name != "lerp"]  # those that are accurate for any floats
+ABSOLUTE = {ops.digamma, ops.hardsigmoid, ops.lgamma, ops.logaddexp, ops.logit, ops.sinc}
+TOTAL = [op for op in OPERANDS if op is not ops.lerp]  # those that are accurate for any floats
 
 
-def theirs(name):
+def each(functions):
+    return pytest.mark.parametrize("op", functions, ids=lambda op: op.__name__)
+
+
+def theirs(op):
+    name = op.__name__
     return getattr(torch, name, None) or getattr(torch.nn.functional, name.replace("_", ""))
 
 
-def applied(function, name, operands):
-    return function(*operands[: len(OPERANDS[name])])
+def taken(op, operands):
+    return operands[: len(OPERANDS[op])]
 
 
-def drawn(name, dtype):
+def drawn(op, dtype):
     random = np.random.default_rng(0)
-    return [draw(random).astype(dtype) for draw in OPERANDS[name]]
+    return [draw(random).astype(dtype) for draw in OPERANDS[op]]
 
 
 def run(function, operands, device):
@@ -63,26 +68,26 @@ def run(function, operands, device):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", OPERANDS)
-def test_values_in_f32(name, device):
-    operands = drawn(name, np.float32)
+@each(OPERANDS)
+def test_values_in_f32(op, device):
+    operands = drawn(op, np.float32)
     if len(operands) == 1 and device == "cpu":
         operands[0][: len(EDGES)] = EDGES
-    expected = theirs(name)(*(torch.tensor(x).double() for x in operands)).numpy()
-    found = np.asarray(run(getattr(cg.ops, name), operands, device))
+    expected = theirs(op)(*(torch.tensor(x).double() for x in operands)).numpy()
+    found = np.asarray(run(op, operands, device))
     rtol = ULPS * np.finfo(np.float32).eps
-    np.testing.assert_allclose(found, expected, rtol, rtol * (name in ABSOLUTE))
+    np.testing.assert_allclose(found, expected, rtol, rtol * (op in ABSOLUTE))
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", OPERANDS)
-def test_derivatives(name):
-    operands = drawn(name, np.float64)
+@each(OPERANDS)
+def test_derivatives(op):
+    operands = drawn(op, np.float64)
     varied = [torch.tensor(x, requires_grad=True) for x in operands]
-    expected = torch.autograd.grad(theirs(name)(*varied).sum(), varied, materialize_grads=True)
+    expected = torch.autograd.grad(theirs(op)(*varied).sum(), varied, materialize_grads=True)
 
     def gradients(*xs):
-        return cg.grad(lambda xs: getattr(cg.ops, name)(*xs).sum())(xs)
+        return cg.grad(lambda xs: op(*xs).sum())(xs)
 
     for found, right in zip(run(gradients, operands, "cpu"), expected, strict=True):
         np.testing.assert_allclose(found, right.numpy(), 1e-7, 1e-7)
@@ -95,45 +100,45 @@ def whole_range(dtype):
     return np.array([*sizes, *np.negative(sizes)], NUMPY[dtype])
 
 
-def check_whole_range(names, dtype):
+def check_whole_range(functions, dtype):
     a = whole_range(dtype)
     b, info = np.random.default_rng(0).permutation(a), np.finfo(a.dtype)
-    found = run(lambda *xs: [applied(getattr(ops, n), n, xs) for n in names], [a, b], "cpu")
-    for name, ours in zip(names, found, strict=True):
+    found = run(lambda *xs: [op(*taken(op, xs)) for op in functions], [a, b], "cpu")
+    for op, ours in zip(functions, found, strict=True):
         operands = [torch.from_numpy(f64(x)) for x in (a, b)]
-        exact = applied(theirs(name), name, operands).to(torch.from_numpy(a).dtype)
-        if name == "digamma":  # PyTorch's is inaccurate beside the poles
+        exact = theirs(op)(*taken(op, operands)).to(torch.from_numpy(a).dtype)
+        if op is ops.digamma:  # PyTorch's is inaccurate beside the poles
             digamma = pytest.importorskip("mpmath").digamma
             for at in np.flatnonzero((a < -0.5) & (a != np.round(a))):
                 exact[at] = float(digamma(float(a[at])))
-        least = ULPS * info.eps if name in ABSOLUTE - {"hardsigmoid"} else info.tiny
-        np.testing.assert_allclose(ours, exact, ULPS * info.eps, least, err_msg=name)
+        least = ULPS * info.eps if op in ABSOLUTE - {ops.hardsigmoid} else info.tiny
+        np.testing.assert_allclose(ours, exact, ULPS * info.eps, least, err_msg=op.__name__)
 
 
 def test_a_few_over_the_whole_range():
-    check_whole_range(["asinh", "erfc", "hypot"], "f32")
+    check_whole_range([ops.asinh, ops.erfc, ops.hypot], "f32")
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
-@pytest.mark.parametrize("name", TOTAL)
-def test_values_over_the_whole_range(name, dtype):
-    check_whole_range([name], dtype)
+@each(TOTAL)
+def test_values_over_the_whole_range(op, dtype):
+    check_whole_range([op], dtype)
 
 
 @pytest.mark.long
 def test_derivatives_at_zero_and_below():
     x = torch.tensor([-4.5, -0.7, 0, 1e-3, 0.25, 0.5, 1.5, 30], dtype=torch.float64)
 
-    def gradient(name, x):
-        return cg.grad(lambda x: applied(getattr(ops, name), name, (x, x + 1)).sum())(x)
+    def gradient(op, x):
+        return cg.grad(lambda x: op(*taken(op, (x, x + 1))).sum())(x)
 
-    found = run(lambda x: [gradient(name, x) for name in TOTAL], [x], "cpu")
-    for name, ours in zip(TOTAL, found, strict=True):
+    found = run(lambda x: [gradient(op, x) for op in TOTAL], [x], "cpu")
+    for op, ours in zip(TOTAL, found, strict=True):
         held = x.clone().requires_grad_()
-        y = applied(theirs(name), name, (held, held + 1))
+        y = theirs(op)(*taken(op, (held, held + 1)))
         right, where = torch.autograd.grad(y.sum(), held)[0], y.isfinite()
-        np.testing.assert_allclose(ours[where], right[where], 1e-7, 1e-9, err_msg=name)
+        np.testing.assert_allclose(ours[where], right[where], 1e-7, 1e-9, err_msg=op.__name__)
 
 
 def test_exact_answers():

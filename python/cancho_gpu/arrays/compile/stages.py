@@ -70,7 +70,8 @@ class Stages:
         self._factors = {x for node in self._order for x in costly_factors(node)}
         self._stored.update(roots, self._factors)
         self._cut_long_chains()
-        work = self._without_dead_stores(self._merged(self._kernels()), roots)
+        needed = set(self._stored)  # however the kernels are cut
+        work = self._without_dead_stores(self._merged(self._kernels()), needed)
         steps = shrinking_first(self._in_regions(work), self.results)
         kinds = {array: node.types[0] for array, node in zip(self.results, outputs, strict=True)}
         self.steps, self.results = coalesced(steps, kinds, {*map(self._array_of, donated)})
@@ -213,10 +214,10 @@ class Stages:
             return None
 
     def _without_dead_stores(
-        self, work: Sequence[Fused | Node], roots: Sequence[Node]
+        self, work: Sequence[Fused | Node], needed: Collection[Node]
     ) -> Iterator[Fused | Node]:
         """The work, without storing an array whose readers have all joined its own kernel."""
-        read = set(roots).union(*self._before.values())
+        read = set(needed)
         for kernel in (each for each in work if isinstance(each, Fused)):
             read.update(map(_unshaped, kernel.tensors[: -len(kernel.results)]))
         for each in work:
