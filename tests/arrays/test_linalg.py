@@ -218,6 +218,15 @@ def test_svd(device, dtype, shape):
 
 
 @long
+def test_svd_converges_when_columns_differ_by_many_orders_of_magnitude(device):
+    a = normal(200, 8, 8) * 10 ** np.random.default_rng(0).uniform(-20, 0, (200, 1, 8))
+    a = a.astype(np.float32)
+    _, values, _, status = run(lambda a: linalg.svd(a, status=True), device, a)
+    assert not status.any()
+    assert_small(values - np.linalg.svdvals(f64(a)), a, largest(values))
+
+
+@long
 def test_operands_line_up_by_name():
     a, b = normal(3, 2, 3, 4, dtype="f64"), normal(5, 3, 4, dtype="f64")
     x = linalg.solve(cg.asarray(a, axes="j p i q"), cg.asarray(b, axes="side i q"), "i j")

@@ -31,7 +31,12 @@ def leaky_relu(x: Array, slope: float = 0.01) -> Array:
 @operator
 def elu(x: Array, alpha: float = 1.0) -> Array:
     """x, or below 0 `alpha` (eˣ - 1)"""
-    return in_wide_floats(x, lambda x: hlo.select(x <= 0, hlo.exponential_minus_one(x) * alpha, x))
+
+    def wide(x: Array) -> Array:
+        curve = hlo.select(x < 0, hlo.exponential_minus_one(x), x)  # straight at 0, as PyTorch's
+        return hlo.select(x <= 0, curve * alpha, x)
+
+    return in_wide_floats(x, wide)
 
 
 _LINEAR = 2 * math.sqrt(2 / math.pi)  # the coefficients of GELU's approximation
