@@ -6,11 +6,10 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-
-@functools.lru_cache(1024)
-def is_branch(kind: type) -> bool:
-    """Whether values of a type have parts. Asking `Mapping` of each leaf would be slow."""
-    return issubclass(kind, Mapping | tuple | list)
+# Whether values of a type have parts. Asking `Mapping` of each leaf would be slow.
+is_branch: Callable[[type], bool] = functools.lru_cache(1024)(
+    lambda kind: issubclass(kind, Mapping | tuple | list)
+)
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:

@@ -43,9 +43,10 @@ def upcoming_windows(
         stepped = loop.var if is_last else None
     elif kernel.reuse and product in kernel.reuse.panelled:
         stepped = kernel.reuse.axis
-    for window in loaded_for([product]) if stepped else ():
-        offsets = tuple(x.substitute({stepped: stepped.index + 1}) for x in window.offsets)
-        windows += [replace(window, offsets=offsets)] if offsets != window.offsets else []
+    if stepped:
+        for window in loaded_for([product]):
+            offsets = tuple(x.substitute({stepped: stepped.index + 1}) for x in window.offsets)
+            windows += [replace(window, offsets=offsets)] if offsets != window.offsets else []
     windows = [window for window in windows if _is_matrix(kernel, window)]
     totals = itertools.accumulate(math.prod(w.extents) * w.tensor.dtype.size for w in windows)
     return [window for window, total in zip(windows, totals, strict=True) if total <= _MAX_BYTES]
