@@ -70,12 +70,22 @@ def run(function, operands, device):
 @pytest.mark.long
 @each(OPERANDS)
 def test_values_in_f32(op, device):
-    operands = drawn(op, np.float32)
+    check_values(op, np.float32, device)
+
+
+@pytest.mark.long
+@each(OPERANDS)
+def test_values_in_f64(op):
+    check_values(op, np.float64, "cpu")
+
+
+def check_values(op, dtype, device):
+    operands = drawn(op, dtype)
     if len(operands) == 1 and device == "cpu":
         operands[0][: len(EDGES)] = EDGES
     expected = theirs(op)(*(torch.tensor(x).double() for x in operands)).numpy()
     found = np.asarray(run(op, operands, device))
-    rtol = ULPS * np.finfo(np.float32).eps
+    rtol = ULPS * np.finfo(dtype).eps
     np.testing.assert_allclose(found, expected, rtol, rtol * (op in ABSOLUTE))
 
 
@@ -91,6 +101,13 @@ def test_derivatives(op):
 
     for found, right in zip(run(gradients, operands, "cpu"), expected, strict=True):
         np.testing.assert_allclose(found, right.numpy(), 1e-7, 1e-7)
+
+
+def test_gcd_and_signbit():
+    a, b = np.random.default_rng(0).integers(-9000, 9000, (2, COUNT), np.int32)
+    b[0], signed = 0, np.array(EDGES[:-1], np.float32)
+    np.testing.assert_array_equal(run(ops.gcd, [a, b], "cpu"), np.gcd(a, b))
+    np.testing.assert_array_equal(run(ops.signbit, [signed], "cpu"), np.signbit(signed))
 
 
 def whole_range(dtype):

@@ -8,7 +8,7 @@ import random
 
 import pytest
 import torch
-from support.backends import EMULATORS, compile_without_optimising
+from support.backends import EMULATORS, WITHOUT_F64, compile_without_optimising
 
 from ascend import cases, client  # noqa: F401 - it registers the cases
 from ascend.oracles import Draw, assert_close, cases_of
@@ -49,9 +49,10 @@ def _members(value):
     return value if isinstance(value, list) else [value]
 
 
-def hold(entry, case, seed):
+def hold(entry, case, seed, on):
     choice = random.Random(seed)
-    dtype = case.dtypes[0] if choice.random() < 0.7 else choice.choice(case.dtypes)
+    dtypes = [each for each in case.dtypes if each != torch.float64 or on not in WITHOUT_F64]
+    dtype = dtypes[0] if choice.random() < 0.7 else choice.choice(dtypes)
     is_strided = choice.random() < 0.1
     values = case.draw(Draw(seed, dtype))
     expected = case.expect(values)
@@ -90,7 +91,7 @@ def test_an_operator_agrees_with_pytorch(name, on, request, monkeypatch):
         for number, case in enumerate(
             every if on == "cpu" and request.config.getoption("--long") else every[:1]
         ):
-            hold(entry, case, f"{case.seed} {number}")
+            hold(entry, case, f"{case.seed} {number}", on)
 
 
 def test_every_operator_has_a_case():

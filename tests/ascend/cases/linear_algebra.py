@@ -52,7 +52,7 @@ def same_but_for_signs(columns, rows=None):
     return judge
 
 
-SINGLE = (torch.float32,)
+SINGLE = (torch.float32, torch.float64)
 SQUARE = regular(2, 4, 4)
 
 for upper in (False, True):
